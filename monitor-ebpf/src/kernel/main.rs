@@ -1,0 +1,20 @@
+//! simdtop's kernel programs. docs/architecture.md says how they fit together.
+#![no_std]
+#![no_main]
+
+#[macro_use]
+mod config;
+mod account;
+mod rings;
+mod sample;
+mod task;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses an endless loop, so no program that can panic ever loads.
+    loop {}
+}

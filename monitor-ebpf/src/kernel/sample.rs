@@ -1,0 +1,63 @@
+//! Takes a sample: who runs, where, and the code around that place.
+
+use aya_ebpf::{helpers::generated::bpf_probe_read_user, macros::perf_event, programs::PerfEventContext};
+use simdtop_ebpf::{CODE_BYTES, Sample, kind};
+
+use crate::{account, rings, task::Current};
+
+const PAGE: u64 = 4096;
+const USER_32_BIT_CS: u64 = 0x23;
+
+#[perf_event]
+pub fn on_sample(ctx: PerfEventContext) -> u32 {
+    let current = Current::get();
+    let Some(cpu) = account::this_cpu().filter(|_| !current.is_idle()) else { return 0 };
+    // A task that is never switched out would otherwise be charged after its exec, to the wrong program.
+    if cpu.watched != 0 && cpu.busy == 0 {
+        account::charge(cpu, current, false);
+    }
+    let ring = rings::for_this_cpu();
+    let wake = rings::wake_flag(ring);
+    let Some(mut entry) = ring.reserve::<Sample>(0) else {
+        cpu.losses.samples += 1;
+        return 0;
+    };
+    // SAFETY: every bit pattern is a `Sample`, and each field is written below.
+    let sample = unsafe { entry.assume_init_mut() };
+    // SAFETY: the verifier checks reads of the context.
+    let (ip, cs, period) = unsafe { ((*ctx.ctx).regs.rip, (*ctx.ctx).regs.cs, (*ctx.ctx).sample_period) };
+    sample.kind = kind::SAMPLE;
+    sample.ip = ip;
+    sample.weight_ns = period;
+    current.describe(&mut sample.task);
+    if cs & 3 == 0 {
+        // Reading user memory from here can deadlock kernels 5.19 to 6.3 on `vmap_area_lock`.
+        sample.flags = Sample::KERNEL_MODE;
+        sample.ip_index = 0;
+    } else {
+        sample.flags = if cs & 0xffff == USER_32_BIT_CS { Sample::MODE_32_BIT } else { 0 };
+        copy_code(sample);
+    }
+    entry.submit(wake);
+    // Zero keeps perf from writing a record of its own.
+    0
+}
+
+#[inline(always)]
+fn copy_code(sample: &mut Sample) {
+    const LENGTH: u64 = CODE_BYTES as u64;
+    let ip = sample.ip;
+    let mut read = |start: u64| {
+        sample.ip_index = ip.wrapping_sub(start) as u16;
+        // SAFETY: the helper checks the source, and `code` holds that many bytes.
+        unsafe { bpf_probe_read_user(sample.code.as_mut_ptr().cast(), LENGTH as u32, start as *const _) == 0 }
+    };
+    let centred = ip.wrapping_sub(LENGTH / 2);
+    // A read is all or nothing, and the neighbouring page may be absent: then stay within this one.
+    let page = ip & !(PAGE - 1);
+    let within_page = if ip - page < PAGE / 2 { page } else { page + PAGE - LENGTH };
+    let crosses = ip - page < LENGTH / 2 || ip - page > PAGE - LENGTH / 2;
+    if read(centred) || (crosses && read(within_page)) {
+        sample.flags |= Sample::HAS_CODE;
+    }
+}

@@ -1,0 +1,161 @@
+//! Reads the running task's identity.
+
+use aya_ebpf::{
+    helpers::{bpf_get_current_task_btf, bpf_ktime_get_ns, bpf_probe_read_kernel},
+    macros::{map, raw_tracepoint},
+    maps::Array,
+    programs::RawTracePointContext,
+};
+use aya_log_ebpf::debug;
+use simdtop_ebpf::{PidNamespace, Task};
+
+const TASK_DEAD: u32 = 0x80;
+
+#[map]
+static PID_NAMESPACE: Array<PidNamespace> = Array::with_max_entries(1, 0);
+
+/// A kernel pointer whose type the verifier knows. Loads through it need no helper, so they are
+/// fast and survive lockdown.
+#[derive(Clone, Copy)]
+struct Typed(*const u8);
+
+impl Typed {
+    #[inline(always)]
+    fn read<T: Copy>(self, offset: u32) -> T {
+        // SAFETY: the verifier checks the offset against BTF, and a load that faults gives zero.
+        unsafe { self.0.add(offset as usize).cast::<T>().read_volatile() }
+    }
+
+    #[inline(always)]
+    fn follow(self, offset: u32) -> Self {
+        Self(self.read(offset))
+    }
+}
+
+/// Reads through an untyped kernel address. Only call it where `kernel_reads` is set.
+#[inline(always)]
+pub fn probe<T: Default>(address: u64, offset: u64) -> T {
+    // SAFETY: the helper checks the address.
+    unsafe { bpf_probe_read_kernel(address.wrapping_add(offset) as *const T) }.unwrap_or_default()
+}
+
+/// The task on this CPU.
+#[derive(Clone, Copy)]
+pub struct Current(Typed);
+
+impl Current {
+    #[inline(always)]
+    pub fn get() -> Self {
+        // SAFETY: the helper takes no arguments.
+        Self(Typed(unsafe { bpf_get_current_task_btf() }.cast()))
+    }
+
+    #[inline(always)]
+    pub fn address(self) -> u64 {
+        self.0.0 as u64
+    }
+
+    #[inline(always)]
+    pub fn is_idle(self) -> bool {
+        self.0.read::<u32>(config!(layout.task_pid)) == 0
+    }
+
+    #[inline(always)]
+    pub fn is_dead(self) -> bool {
+        self.0.read::<u32>(config!(layout.task_state)) == TASK_DEAD
+    }
+
+    #[inline(always)]
+    pub fn process_ended(self) -> bool {
+        self.0.follow(config!(layout.task_signal)).read::<u32>(config!(layout.signal_live)) == 0
+    }
+
+    #[inline(always)]
+    pub fn runtime_ns(self) -> u64 {
+        self.0.read(config!(layout.task_runtime))
+    }
+
+    #[inline(always)]
+    pub fn exec_id(self) -> u32 {
+        self.0.read(config!(layout.task_exec_id))
+    }
+
+    #[inline(always)]
+    pub fn describe(self, out: &mut Task) {
+        let task = self.0;
+        let leader = task.follow(config!(layout.task_leader));
+        // SAFETY: the helper takes no arguments.
+        out.time_ns = unsafe { bpf_ktime_get_ns() };
+        out.process_start_ns = leader.read(config!(layout.task_start_time));
+        out.cgroup_id = self.cgroup_id();
+        out.exec_id = self.exec_id();
+        out.root_pid = task.read(config!(layout.task_tgid));
+        out.root_tid = task.read(config!(layout.task_pid));
+        out.uid = task.follow(config!(layout.task_cred)).read(config!(layout.cred_euid));
+        out.flags = task.read(config!(layout.task_flags));
+        out.reserved = 0;
+        out.process_name = name(leader);
+        out.thread_name = name(task);
+        if config!(nested_pids) == 0 {
+            (out.pid, out.tid) = (out.root_pid, out.root_tid);
+        } else {
+            (out.pid, out.tid) = (visible_pid(leader), visible_pid(task));
+        }
+    }
+
+    #[inline(always)]
+    fn cgroup_id(self) -> u64 {
+        if config!(layout.task_cgroups) == 0 {
+            return 0;
+        }
+        let mut cgroup = self.0.follow(config!(layout.task_cgroups)).follow(config!(layout.css_set_member));
+        if config!(cgroup_v1) != 0 {
+            cgroup = cgroup.follow(config!(layout.css_cgroup));
+        }
+        cgroup.follow(config!(layout.cgroup_node)).read(config!(layout.node_id))
+    }
+}
+
+#[inline(always)]
+fn name(task: Typed) -> [u8; 16] {
+    let offset = config!(layout.task_comm);
+    bytemuck::cast([task.read::<u64>(offset), task.read::<u64>(offset + 8)])
+}
+
+/// The address of the `struct upid` that holds a PID's number at one namespace level.
+#[inline(always)]
+fn upid(pid: u64, level: u64) -> u64 {
+    pid + u64::from(config!(layout.pid_numbers)) + level * u64::from(config!(layout.upid_size))
+}
+
+#[inline(always)]
+fn pid_and_level(task: Typed) -> (u64, u64) {
+    let pid = probe::<u64>(task.0 as u64, config!(layout.task_thread_pid).into());
+    (pid, probe::<u32>(pid, config!(layout.pid_level).into()).into())
+}
+
+/// `bpf_get_ns_current_pid_tgid` would fail for tasks in containers below ours.
+#[inline(always)]
+fn visible_pid(task: Typed) -> u32 {
+    let Some(ours) = PID_NAMESPACE.get(0) else { return 0 };
+    let (pid, level) = pid_and_level(task);
+    let upid = upid(pid, ours.level);
+    if level < ours.level || probe::<u64>(upid, config!(layout.upid_namespace).into()) != ours.address {
+        return 0;
+    }
+    probe(upid, 0)
+}
+
+/// Run once by simdtop itself. Its argument is how many levels above simdtop's own namespace
+/// /proc was mounted.
+#[raw_tracepoint]
+pub fn find_namespace(ctx: RawTracePointContext) -> i32 {
+    let Some(ours) = PID_NAMESPACE.get_ptr_mut(0) else { return 0 };
+    let (pid, own_level) = pid_and_level(Current::get().0);
+    let level = own_level.saturating_sub(ctx.arg(0));
+    let address = probe(upid(pid, level), config!(layout.upid_namespace).into());
+    // SAFETY: a map value; no other program is attached yet.
+    unsafe { *ours = PidNamespace { address, level } };
+    debug!(&ctx, "reporting the PIDs of namespace level {}", level);
+    0
+}

@@ -1,0 +1,162 @@
+//! The types that cross the boundary between simdtop and its kernel programs.
+//!
+//! Deriving `Pod` proves that none has padding, so no stale kernel byte reaches user space.
+#![no_std]
+
+use bytemuck::{Pod, Zeroable};
+
+/// CPUs share this many rings at most, so that they rarely contend for one ring's lock.
+pub const MAX_RINGS: u32 = 4;
+/// Code bytes in a sample.
+pub const CODE_BYTES: usize = 128;
+
+/// Byte offsets of the kernel's struct members, from the running kernel's BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Layout {
+    pub task_state: u32,
+    pub task_flags: u32,
+    pub task_pid: u32,
+    pub task_tgid: u32,
+    pub task_comm: u32,
+    pub task_leader: u32,
+    pub task_start_time: u32,
+    pub task_exec_id: u32,
+    pub task_runtime: u32,
+    pub task_cred: u32,
+    pub task_signal: u32,
+    pub task_thread_pid: u32,
+    /// Zero on a kernel without cgroups.
+    pub task_cgroups: u32,
+    pub cred_euid: u32,
+    pub signal_live: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub upid_size: u32,
+    pub upid_namespace: u32,
+    /// In `css_set`: the version 2 cgroup, or the chosen version 1 controller's state.
+    pub css_set_member: u32,
+    pub css_cgroup: u32,
+    pub cgroup_node: u32,
+    pub node_id: u32,
+}
+
+/// Fixed before loading, so the verifier drops the code that a setting turns off.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Config {
+    pub layout: Layout,
+    /// Zero under kernel lockdown, which removes `bpf_probe_read_kernel`.
+    pub kernel_reads: u32,
+    /// Non-zero when simdtop runs below the root PID namespace.
+    pub nested_pids: u32,
+    pub cgroup_v1: u32,
+    /// The number of rings in use, less one. That number is a power of two.
+    pub ring_mask: u32,
+    /// User space is woken only once a ring holds this much.
+    pub wake_bytes: u32,
+}
+
+/// Who ran. Every record carries it, so a process that has already exited still has a name.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Task {
+    /// The kernel's monotonic clock when this was read.
+    pub time_ns: u64,
+    /// With `root_pid`, tells apart two processes that had the same PID.
+    pub process_start_ns: u64,
+    pub cgroup_id: u64,
+    /// Changes at every exec.
+    pub exec_id: u32,
+    pub root_pid: u32,
+    pub root_tid: u32,
+    /// As `ps` shows it where simdtop runs. Zero outside that namespace, or once reaped.
+    pub pid: u32,
+    pub tid: u32,
+    pub uid: u32,
+    /// The kernel's `PF_*` bits.
+    pub flags: u32,
+    pub reserved: u32,
+    pub process_name: [u8; 16],
+    pub thread_name: [u8; 16],
+}
+
+impl Task {
+    pub const RUNS_GUEST: u32 = 0x1;
+    pub const KERNEL_THREAD: u32 = 0x0020_0000;
+}
+
+/// The first word of each ring record.
+pub mod kind {
+    pub const SAMPLE: u32 = 1;
+    pub const TOTALS: u32 = 2;
+}
+
+/// One interrupt of a running task.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Sample {
+    pub kind: u32,
+    pub flags: u16,
+    /// The index in `code` of the byte at `ip`. It is off centre next to an absent page.
+    pub ip_index: u16,
+    pub ip: u64,
+    /// The CPU time that this sample stands for.
+    pub weight_ns: u64,
+    pub task: Task,
+    pub code: [u8; CODE_BYTES],
+}
+
+impl Sample {
+    pub const KERNEL_MODE: u16 = 1;
+    pub const MODE_32_BIT: u16 = 2;
+    pub const HAS_CODE: u16 = 4;
+}
+
+/// What one thread used since its totals last reached user space.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Totals {
+    pub kind: u32,
+    /// Non-zero when this thread has died and was its process's last.
+    pub process_ended: u32,
+    pub task: Task,
+    pub runtime_ns: u64,
+}
+
+/// Records that one CPU could not deliver.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Losses {
+    pub samples: u64,
+    pub totals: u64,
+    /// Times that the table of threads was full. Such totals go through the ring instead.
+    pub table_full: u64,
+}
+
+/// The state of one CPU. User space reads `losses` and `flushed_ns`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Cpu {
+    pub losses: Losses,
+    /// The kernel's monotonic clock at the last flush.
+    pub flushed_ns: u64,
+    /// The running task's address, and its run time when it was last charged.
+    pub task: u64,
+    pub charged_ns: u64,
+    /// Zero until the first flush, so isolated CPUs return at once.
+    pub watched: u32,
+    /// Which of the two tables of threads takes totals, while user space empties the other.
+    pub table: u32,
+    /// Set while a program updates this state, because a sample can interrupt it.
+    pub busy: u32,
+    pub reserved: u32,
+}
+
+/// The PID namespace whose numbers user space sees.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct PidNamespace {
+    pub address: u64,
+    pub level: u64,
+}

@@ -1,0 +1,189 @@
+//! Loads the kernel programs, opens the perf events, and drains their records.
+
+mod programs;
+mod rate;
+mod sampler;
+mod syscalls;
+
+use anyhow::{Context, Result, ensure};
+use rustix::event::epoll;
+use simdtop_ebpf::{Losses, Sample, Totals};
+use std::{
+    collections::BTreeMap,
+    os::fd::{AsFd, OwnedFd},
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use crate::{
+    host::{self, CgroupVersion, cpu::CpuSet},
+    image::MappingEvent,
+    model::{Health, Machine},
+};
+use programs::Programs;
+pub use rate::MAX_RATE_HZ;
+use sampler::{Sampler, SideBand};
+
+pub struct Settings {
+    /// `None` picks a rate that suits the number of CPUs.
+    pub rate_hz: Option<u32>,
+    /// `None` is every CPU that is not isolated.
+    pub cpus: Option<CpuSet>,
+    pub cgroups: CgroupVersion,
+}
+
+pub enum Record<'a> {
+    Sample(&'a Sample),
+    Totals(&'a Totals),
+    Mapping(MappingEvent),
+}
+
+pub struct Capture {
+    programs: Programs,
+    samplers: BTreeMap<u32, Sampler>,
+    side_band: SideBand,
+    chosen_cpus: Option<CpuSet>,
+    rate_hz: u32,
+    /// Readable when any ring is filling.
+    wake: OwnedFd,
+    losses: Losses,
+    pub started_ns: u64,
+}
+
+fn wanted_cpus(chosen: Option<&CpuSet>, online: &CpuSet) -> CpuSet {
+    chosen.map_or_else(|| online.without(&CpuSet::isolated()), |chosen| CpuSet(&chosen.0 & &online.0))
+}
+
+/// Adds the likely cause and the remedy to a refusal by the kernel.
+fn refused(error: anyhow::Error) -> anyhow::Error {
+    log::debug!("{error:?}");
+    anyhow::anyhow!("{error}: {}. {}", error.root_cause(), host::access::explain_refusal())
+}
+
+impl Capture {
+    /// Call it before starting any thread: see [`Programs::load`].
+    pub fn start(settings: Settings) -> Result<Self> {
+        host::access::check()?;
+        host::access::raise_open_file_limit();
+        let (online, present) = (CpuSet::online()?, CpuSet::present()?);
+        let absent = settings.cpus.clone().unwrap_or_default().without(&present);
+        ensure!(absent.0.is_empty(), "--cpus names CPU {absent}, but this machine has CPUs {present}");
+        let cpus = wanted_cpus(settings.cpus.as_ref(), &online);
+        ensure!(!cpus.0.is_empty(), "none of the CPUs to watch is online: choose among {online} with --cpus");
+        let rate_hz = rate::choose(settings.rate_hz, cpus.0.len());
+        let layout = host::kernel_layout(&settings.cgroups)?;
+        let programs = Programs::load(layout, &settings.cgroups, cpus.0.len(), rate_hz)?;
+        let mut capture = Self {
+            samplers: BTreeMap::new(),
+            side_band: SideBand::new(),
+            chosen_cpus: settings.cpus,
+            rate_hz,
+            wake: epoll::create(epoll::CreateFlags::CLOEXEC).context("cannot create an epoll instance")?,
+            losses: Losses::default(),
+            started_ns: 0,
+            programs,
+        };
+        for ring in capture.programs.ring_fds() {
+            capture.wake_on(ring)?;
+        }
+        for &cpu in &cpus.0 {
+            capture.watch(cpu, cpus.0.len()).map_err(refused)?;
+        }
+        capture.started_ns = capture.programs.cpus()?.iter().map(|cpu| cpu.flushed_ns).max().unwrap_or(0);
+        Ok(capture)
+    }
+
+    pub fn machine(&self) -> Machine {
+        let mut limits = Vec::new();
+        if host::access::lockdown_hides_kernel() {
+            limits.push(
+                "Kernel lockdown=confidentiality: CPU time is wall time on the CPU, stolen time included"
+                    .into(),
+            );
+        }
+        if !crate::process::in_root_pid_namespace() {
+            limits.push("Processes outside this PID namespace count for the system, but have no row".into());
+        }
+        Machine {
+            host: host::name(),
+            cpu_model: host::cpu::model_name(),
+            widest: host::cpu::widest(),
+            sampler: "cpu-clock".into(),
+            rate_hz: self.rate_hz,
+            limits,
+        }
+    }
+
+    /// Becomes readable when it is time to [`drain`](Self::drain).
+    pub fn filling(&self) -> Result<AsyncFd<OwnedFd>> {
+        // SAFETY: the `AsyncFd` owns its copy of the descriptor.
+        unsafe { AsyncFd::register_with_interest(self.wake.try_clone()?, Interest::READABLE) }
+            .context("cannot wait on the rings")
+    }
+
+    fn wake_on(&self, ring: impl AsFd) -> Result<()> {
+        // Edge-triggered, because a BPF ring counts as readable from its first byte.
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&self.wake, ring, epoll::EventData::new_u64(0), flags).context("cannot wait on a ring")
+    }
+
+    fn watch(&mut self, cpu: u32, cpu_count: usize) -> Result<()> {
+        let sampler = Sampler::open(cpu, cpu_count, self.rate_hz, self.programs.sample_program()?)?;
+        self.wake_on(&sampler)?;
+        self.programs.flush(cpu)?;
+        self.samplers.insert(cpu, sampler);
+        Ok(())
+    }
+
+    pub fn drain(&mut self, sink: &mut impl FnMut(Record)) {
+        // Clears the wake-ups. Which ring it was does not matter, as all are read.
+        let mut events = Vec::with_capacity(self.samplers.len() + 8);
+        let _ =
+            epoll::wait(&self.wake, rustix::buffer::spare_capacity(&mut events), Some(&Default::default()));
+        self.programs.drain(sink);
+        for sampler in self.samplers.values_mut() {
+            self.side_band.drain(sampler, sink);
+        }
+    }
+
+    /// Delivers everything up to this moment, the time of running tasks included.
+    pub fn collect(&mut self, sink: &mut impl FnMut(Record)) -> Result<()> {
+        self.programs.collect_totals(self.samplers.keys().copied(), sink)?;
+        self.drain(sink);
+        Ok(())
+    }
+
+    /// What went wrong since the last call. It also follows CPUs that went offline or came back.
+    pub fn health(&mut self) -> Result<Health> {
+        let online = CpuSet::online()?;
+        let wanted = wanted_cpus(self.chosen_cpus.as_ref(), &online);
+        let mut offline_cpus = CpuSet::present()?.without(&online);
+        // An event dies with its CPU, and stays dead when the CPU returns.
+        let stopped =
+            self.samplers.extract_if(.., |cpu, sampler| !online.0.contains(cpu) || sampler.has_stopped());
+        offline_cpus.0.extend(stopped.map(|(cpu, _)| cpu));
+        let watched_cpus = CpuSet(self.samplers.keys().copied().collect());
+        for cpu in wanted.without(&watched_cpus).0 {
+            if let Err(error) = self.watch(cpu, wanted.0.len()) {
+                log::debug!("CPU {cpu} stays unwatched: {error:#}");
+            }
+        }
+        let cpus = self.programs.cpus()?;
+        let sum = |field: fn(&Losses) -> u64| cpus.iter().map(|cpu| field(&cpu.losses)).sum::<u64>();
+        let now = Losses {
+            samples: sum(|lost| lost.samples),
+            totals: sum(|lost| lost.totals),
+            table_full: sum(|lost| lost.table_full),
+        };
+        let before = std::mem::replace(&mut self.losses, now);
+        Ok(Health {
+            lost_samples: now.samples - before.samples,
+            lost_totals: now.totals - before.totals,
+            table_full: now.table_full - before.table_full,
+            lost_mappings: std::mem::take(&mut self.side_band.lost),
+            throttled: std::mem::take(&mut self.side_band.throttled),
+            unwatched_cpus: online.without(&watched_cpus).without(&offline_cpus),
+            watched_cpus,
+            offline_cpus,
+        })
+    }
+}

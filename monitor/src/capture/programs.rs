@@ -1,0 +1,173 @@
+//! The kernel programs and their maps.
+
+use anyhow::{Context, Result, ensure};
+use aya::{
+    Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun,
+    maps::{Map, MapData, PerCpuArray, RingBuf},
+    programs::{PerfEvent, RawTracePoint},
+};
+use aya_log::EbpfLogger;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use simdtop_ebpf::{Config, Cpu, Layout, MAX_RINGS, Sample, Totals, kind};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::{Record, refused, syscalls};
+use crate::{
+    host::{self, CgroupVersion},
+    process,
+};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/simdtop.bpf.o");
+
+const RING_NAMES: [&str; MAX_RINGS as usize] = ["RING_0", "RING_1", "RING_2", "RING_3"];
+const TABLE_NAMES: [&str; 2] = ["THREADS_0", "THREADS_1"];
+const CPUS_PER_RING: usize = 16;
+
+/// `Cpu` as aya wants to read it.
+type CpuWords = [u64; size_of::<Cpu>() / 8];
+
+pub struct Programs {
+    ebpf: Ebpf,
+    rings: Vec<RingBuf<MapData>>,
+    cpus: PerCpuArray<MapData, CpuWords>,
+    /// The table of threads that the kernel is filling.
+    table: usize,
+    log: EbpfLogger<&'static dyn log::Log>,
+}
+
+/// aya's constructor parses the kernel's whole BTF for relocations that Rust programs never have.
+/// That would double our peak memory and start-up time, and it has no switch; but it carries on
+/// when the file cannot be opened. No other thread may be opening files meanwhile.
+fn loader_without_kernel_btf<'a>() -> Result<EbpfLoader<'a>> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit })?;
+    let loader = EbpfLoader::new();
+    setrlimit(Resource::Nofile, limit)?;
+    Ok(loader)
+}
+
+impl Programs {
+    /// Call it before starting any thread.
+    pub fn load(layout: Layout, cgroups: &CgroupVersion, cpu_count: usize, rate_hz: u32) -> Result<Self> {
+        let ring_count = cpu_count.div_ceil(CPUS_PER_RING).next_power_of_two().min(RING_NAMES.len());
+        // Room for half a second of samples.
+        let bytes_a_second = cpu_count * rate_hz as usize * size_of::<Sample>() / ring_count;
+        let ring_bytes = (bytes_a_second / 2).next_power_of_two().clamp(512 << 10, 4 << 20) as u32;
+        let config = Config {
+            layout,
+            kernel_reads: (!host::access::lockdown_hides_kernel()).into(),
+            nested_pids: (!process::in_root_pid_namespace()).into(),
+            cgroup_v1: (*cgroups != CgroupVersion::Two).into(),
+            ring_mask: ring_count as u32 - 1,
+            wake_bytes: ring_bytes / 4,
+        };
+        ensure!(
+            config.kernel_reads != 0 || config.nested_pids == 0,
+            "kernel lockdown=confidentiality hides the PIDs of this PID namespace: \
+             run simdtop in the host's (hostPID), or boot with lockdown=integrity"
+        );
+        let table_size = (cpu_count * 512).clamp(16_384, 131_072) as u32;
+        Self::attach(&config, ring_bytes, table_size).map_err(refused)
+    }
+
+    fn attach(config: &Config, ring_bytes: u32, table_size: u32) -> Result<Self> {
+        let ring_names = &RING_NAMES[..=config.ring_mask as usize];
+        let log_level = log::max_level() as u8;
+        let mut loader = loader_without_kernel_btf()?;
+        loader.override_global("CONFIG", bytemuck::bytes_of(config), true);
+        loader.override_global(aya_log::LEVEL, &log_level, true);
+        for name in ring_names {
+            loader.map_max_entries(name, ring_bytes);
+        }
+        for name in TABLE_NAMES {
+            loader.map_max_entries(name, table_size);
+        }
+        let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
+
+        if config.nested_pids != 0 {
+            let find = load_raw(&mut ebpf, "find_namespace")?;
+            run(find, process::levels_below_proc(), None).context("cannot find this PID namespace")?;
+            load_raw(&mut ebpf, "on_exit")?
+                .attach("sched_process_exit")
+                .context("cannot hook process exits")?;
+        }
+        load_raw(&mut ebpf, "flush")?;
+        load_raw(&mut ebpf, "on_switch")?.attach("sched_switch").context("cannot hook context switches")?;
+        let sample: &mut PerfEvent =
+            ebpf.program_mut("on_sample").context("no sample program")?.try_into()?;
+        sample.load().context("the kernel refused the BPF program on_sample")?;
+
+        let log = EbpfLogger::init(&mut ebpf)?;
+        let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("no map {name}"));
+        let rings = ring_names.iter().map(|name| Ok(take(name)?.try_into()?)).collect::<Result<_>>()?;
+        Ok(Self { rings, cpus: take("CPUS")?.try_into()?, table: 0, log, ebpf })
+    }
+
+    pub fn sample_program(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.ebpf.program("on_sample").context("no sample program")?.fd()?.as_fd())
+    }
+
+    pub fn ring_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.rings.iter().map(AsFd::as_fd)
+    }
+
+    pub fn cpus(&self) -> Result<Vec<Cpu>> {
+        Ok(self.cpus.get(&0, 0)?.iter().map(|&words| bytemuck::cast(words)).collect())
+    }
+
+    /// Charges the task that is running on a CPU. The first call starts that CPU's accounts.
+    pub fn flush(&self, cpu: u32) -> Result<()> {
+        let program = self.ebpf.program("flush").context("no flush program")?.try_into()?;
+        run(program, self.table as u64, Some(cpu))
+            .with_context(|| format!("cannot run a BPF program on CPU {cpu}"))
+    }
+
+    /// Moves each CPU on to the other table of threads, then empties the one that they have left.
+    pub fn collect_totals(
+        &mut self,
+        cpus: impl Iterator<Item = u32>,
+        sink: &mut impl FnMut(Record),
+    ) -> Result<()> {
+        let filled = TABLE_NAMES[self.table];
+        self.table ^= 1;
+        for cpu in cpus {
+            // It has just gone offline, which `Capture::health` reports.
+            let _ = self.flush(cpu);
+        }
+        let Some(Map::HashMap(table)) = self.ebpf.map(filled) else { anyhow::bail!("no map {filled}") };
+        // SAFETY: the kernel programs declare both tables as `HashMap<u64, Totals>`.
+        unsafe { syscalls::take_all::<Totals>(table.fd().as_fd(), |totals| sink(Record::Totals(totals))) }
+            .context("cannot read the table of threads")
+    }
+
+    pub fn drain(&mut self, sink: &mut impl FnMut(Record)) {
+        /// More than a ring holds. Without a bound, a fast producer could keep us here.
+        const MAX_RECORDS: usize = 1 << 16;
+        self.log.flush();
+        for ring in &mut self.rings {
+            for _ in 0..MAX_RECORDS {
+                let Some(bytes) = ring.next() else { break };
+                let record = match bytes.first_chunk().map(|word| u32::from_ne_bytes(*word)) {
+                    Some(kind::SAMPLE) => bytemuck::try_from_bytes(&bytes).ok().map(Record::Sample),
+                    Some(kind::TOTALS) => bytemuck::try_from_bytes(&bytes).ok().map(Record::Totals),
+                    _ => None,
+                };
+                record.into_iter().for_each(&mut *sink);
+            }
+        }
+    }
+}
+
+fn load_raw<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {
+    let program: &mut RawTracePoint =
+        ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?;
+    program.load().with_context(|| format!("the kernel refused the BPF program {name}"))?;
+    Ok(program)
+}
+
+fn run(program: &RawTracePoint, argument: u64, cpu: Option<u32>) -> Result<()> {
+    let mut options = RawTracePointRunOptions::new();
+    (options.args[0], options.cpu) = (argument, cpu);
+    program.test_run(options)?;
+    Ok(())
+}

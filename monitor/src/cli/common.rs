@@ -1,0 +1,116 @@
+//! Arguments that mean the same in every command.
+
+use anyhow::{Context, Result, ensure};
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::Path,
+    time::Duration,
+};
+
+use crate::{
+    capture::MAX_RATE_HZ,
+    host::cpu::CpuSet,
+    pipeline::Selection,
+    process::{Cgroups, Target, find_user},
+};
+
+/// Seconds, or a number with one of the units ms, s, m, h and d.
+pub fn seconds(text: &str) -> Result<Duration> {
+    const YEAR: f64 = 366.0 * 86_400.0;
+    let text = text.trim();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let units =
+        [("", 1.0), ("s", 1.0), ("ms", 0.001), ("m", 60.0), ("min", 60.0), ("h", 3600.0), ("d", 86_400.0)];
+    let unit = units.iter().find(|(name, _)| *name == &text[number.len()..]);
+    let seconds = number.trim().parse::<f64>().ok().zip(unit).map(|(number, (_, unit))| number * unit);
+    let seconds =
+        seconds.context("give seconds with a decimal point, such as 0.5, or a unit, such as 500ms or 2m")?;
+    ensure!((0.01..=YEAR).contains(&seconds), "the least is 0.01 s and the most a year");
+    Ok(Duration::from_secs_f64(seconds))
+}
+
+/// PIDs apart by commas or white space, as `pgrep` and `pidof` print them.
+#[derive(Clone)]
+pub struct Pids(pub Vec<u32>);
+
+impl std::str::FromStr for Pids {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+        let parse = |word: &str| {
+            word.parse()
+                .ok()
+                .with_context(|| format!("'{word}' is not a PID; for a name, use -p \"$(pgrep {word})\""))
+        };
+        let pids: Vec<_> = words.map(parse).collect::<Result<_>>()?;
+        ensure!(!pids.is_empty(), "no PID is given: is the process running?");
+        Ok(Self(pids))
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to watch")]
+pub struct Watch {
+    /// Show only these processes, and end when they have exited
+    #[arg(short, long, value_name = "PID,..", num_args = 1..)]
+    pid: Vec<Pids>,
+    /// Show only the processes of these users
+    #[arg(short, long, value_name = "USER,..", value_delimiter = ',', value_parser = find_user)]
+    user: Vec<u32>,
+    /// Show only the processes in this cgroup and below it
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<String>,
+    /// Watch these CPUs, such as 0-3,8 [default: all but isolated and nohz_full ones]
+    #[arg(long, value_name = "LIST")]
+    pub cpus: Option<CpuSet>,
+    /// Samples a second on each CPU; the nearest prime is used [default: 499, less on large hosts]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RATE_HZ)))]
+    pub frequency: Option<u32>,
+}
+
+impl Watch {
+    pub fn selection(&self) -> Result<Selection> {
+        let mut targets: Vec<_> =
+            self.pid.iter().flat_map(|pids| &pids.0).map(|&pid| Target::find(pid)).collect::<Result<_>>()?;
+        targets.sort_by_key(|target| target.pid);
+        targets.dedup_by_key(|target| target.pid);
+        let (cgroups, cgroup) = match &self.cgroup {
+            Some(wanted) => Cgroups::containing(wanted).map(|(cgroups, path)| (cgroups, Some(path)))?,
+            None => (Cgroups::preferred(), None),
+        };
+        Ok(Selection {
+            targets: (!targets.is_empty()).then_some(targets),
+            uids: self.user.clone(),
+            cgroup,
+            cgroups,
+        })
+    }
+}
+
+/// The file, or else stdout.
+pub fn open_output(path: Option<&Path>) -> Result<BufWriter<Box<dyn Write>>> {
+    Ok(BufWriter::new(match path {
+        Some(path) => {
+            Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?)
+        }
+        None => Box::new(io::stdout()),
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_and_pids_are_read_as_people_type_them() {
+        for (text, expected) in [("1", 1.0), (" .5 ", 0.5), ("250ms", 0.25), ("2 m", 120.0), ("1h", 3600.0)] {
+            assert_eq!(seconds(text).unwrap().as_secs_f64(), expected, "{text}");
+        }
+        for text in ["0", "-1", "0,5", "nan", "inf", "1e99", "5x", ""] {
+            assert!(seconds(text).is_err(), "{text}");
+        }
+        assert_eq!("1, 2\r\n3 4,".parse::<Pids>().unwrap().0, [1, 2, 3, 4]);
+    }
+}

@@ -1,0 +1,32 @@
+//! Arguments, wiring and exit status: a file for each command.
+
+mod common;
+mod interrupt;
+mod top;
+
+use clap::Parser;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+/// Shows which processes run wide vectors (AVX2, AVX-512, AMX), and where.
+#[derive(Parser)]
+#[command(name = "simdtop", version, max_term_width = 100)]
+struct Cli {
+    #[command(flatten)]
+    top: top::Arguments,
+}
+
+pub fn main() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::new().filter_or("SIMDTOP_LOG", "off")).init();
+    let result = top::run(Cli::parse().top);
+    result.unwrap_or_else(|error| {
+        // The reader, such as `head`, has all that it wants.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        let _ = writeln!(io::stderr(), "simdtop: {error:#}");
+        ExitCode::from(2)
+    })
+}

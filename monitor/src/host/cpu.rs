@@ -1,0 +1,112 @@
+//! The CPU's model, and which CPUs there are.
+
+use anyhow::{Context, Result, ensure};
+use std::{
+    arch::x86_64::{__cpuid, __cpuid_count},
+    collections::BTreeSet,
+    fmt, fs,
+    str::FromStr,
+};
+
+use crate::isa::Width;
+
+/// The kernel's own limit.
+const MAX_CPUS: u32 = 8192;
+
+/// From CPUID, because reading /proc/cpuinfo wakes every CPU on some kernels.
+pub fn model_name() -> String {
+    let words =
+        (0x8000_0002..=0x8000_0004).map(__cpuid).flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
+    let bytes: Vec<u8> = words.flat_map(u32::to_le_bytes).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// The widest code that this CPU and kernel can run.
+pub fn widest() -> Width {
+    const AMX_TILE: u32 = 1 << 24;
+    if !is_x86_feature_detected!("avx") {
+        Width::V128
+    } else if !is_x86_feature_detected!("avx512f") {
+        Width::V256
+    } else if __cpuid_count(7, 0).edx & AMX_TILE == 0 {
+        Width::V512
+    } else {
+        Width::Amx
+    }
+}
+
+/// CPU numbers, written as the kernel writes them: `0-3,8`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct CpuSet(pub BTreeSet<u32>);
+
+impl CpuSet {
+    pub fn online() -> Result<Self> {
+        Self::from_sysfs("online")
+    }
+
+    pub fn present() -> Result<Self> {
+        Self::from_sysfs("present")
+    }
+
+    /// CPUs that the administrator keeps free of interrupts.
+    pub fn isolated() -> Self {
+        // A kernel without nohz_full has no such file, or writes "(null)" in it.
+        Self(["isolated", "nohz_full"].into_iter().flat_map(Self::from_sysfs).flat_map(|set| set.0).collect())
+    }
+
+    fn from_sysfs(name: &str) -> Result<Self> {
+        let path = format!("/sys/devices/system/cpu/{name}");
+        fs::read_to_string(&path).with_context(|| format!("cannot read {path}: is sysfs mounted?"))?.parse()
+    }
+
+    pub fn without(&self, other: &Self) -> Self {
+        Self(&self.0 - &other.0)
+    }
+}
+
+impl FromStr for CpuSet {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut cpus = BTreeSet::new();
+        for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let range = first.trim().parse().ok().zip(last.trim().parse().ok());
+            let (first, last): (u32, u32) = range.with_context(|| {
+                format!("'{part}' is not a CPU or a range of CPUs; write a list like 0-3,8")
+            })?;
+            ensure!(first <= last && last < MAX_CPUS, "'{part}' is not a rising range below {MAX_CPUS}");
+            cpus.extend(first..=last);
+        }
+        Ok(Self(cpus))
+    }
+}
+
+impl fmt::Display for CpuSet {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let cpus: Vec<_> = self.0.iter().collect();
+        let ranges = cpus.chunk_by(|&&a, &&b| a + 1 == b).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        out.write_str(&ranges.collect::<Vec<_>>().join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_lists_survive_a_round_trip() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..200 {
+            let set = CpuSet((0..random.usize(..40)).map(|_| random.u32(..48)).collect());
+            assert_eq!(set.to_string().parse::<CpuSet>().unwrap(), set);
+        }
+        assert_eq!(" 0-2, 8\n".parse::<CpuSet>().unwrap().to_string(), "0-2,8");
+        for bad in ["3-1", "a", "0-4000000000", "(null)"] {
+            assert!(bad.parse::<CpuSet>().is_err(), "{bad}");
+        }
+    }
+}

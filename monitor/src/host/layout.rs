@@ -1,0 +1,67 @@
+//! Where the running kernel keeps the fields that the kernel programs read.
+
+use anyhow::{Context, Result, anyhow};
+use simdtop_ebpf::Layout;
+
+use super::btf::Btf;
+
+const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+
+/// The cgroup tree whose IDs the kernel programs report.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CgroupVersion {
+    One { controller: String },
+    Two,
+}
+
+pub fn kernel_layout(cgroups: &CgroupVersion) -> Result<Layout> {
+    let bytes = std::fs::read(BTF_PATH).map_err(|error| {
+        anyhow!(
+            "cannot read the kernel's type information (BTF) at {BTF_PATH}: {error}. \
+             Boot a kernel built with CONFIG_DEBUG_INFO_BTF=y; in a container, mount /sys"
+        )
+    })?;
+    let btf = Btf::parse(&bytes).with_context(|| format!("{BTF_PATH} does not hold BTF"))?;
+    let missing = |what: &str| {
+        let release = super::kernel_release();
+        anyhow!("kernel {release} has no `{what}` in its BTF. simdtop needs Linux 5.15 or later")
+    };
+    let at = |path: &str| btf.offset(path).ok_or_else(|| missing(path));
+    let mut layout = Layout {
+        task_state: at("task_struct.__state")?,
+        task_flags: at("task_struct.flags")?,
+        task_pid: at("task_struct.pid")?,
+        task_tgid: at("task_struct.tgid")?,
+        task_comm: at("task_struct.comm")?,
+        task_leader: at("task_struct.group_leader")?,
+        task_start_time: at("task_struct.start_time")?,
+        task_exec_id: at("task_struct.self_exec_id")?,
+        task_runtime: at("task_struct.se.sum_exec_runtime")?,
+        task_cred: at("task_struct.real_cred")?,
+        task_signal: at("task_struct.signal")?,
+        task_thread_pid: at("task_struct.thread_pid")?,
+        cred_euid: at("cred.euid")?,
+        signal_live: at("signal_struct.live")?,
+        pid_level: at("pid.level")?,
+        pid_numbers: at("pid.numbers")?,
+        upid_size: btf.size("upid").ok_or_else(|| missing("upid"))?,
+        upid_namespace: at("upid.ns")?,
+        ..Layout::default()
+    };
+    if let Some(task_cgroups) = btf.offset("task_struct.cgroups") {
+        layout.task_cgroups = task_cgroups;
+        layout.css_cgroup = at("cgroup_subsys_state.cgroup")?;
+        layout.cgroup_node = at("cgroup.kn")?;
+        layout.node_id = at("kernfs_node.id")?;
+        layout.css_set_member = match cgroups {
+            CgroupVersion::Two => at("css_set.dfl_cgrp")?,
+            CgroupVersion::One { controller } => {
+                // The kernel's own name for blkio is io.
+                let name = format!("{}_cgrp_id", controller.trim_start_matches("blk"));
+                at("css_set.subsys")?
+                    + 8 * btf.enumerator("cgroup_subsys_id", &name).ok_or_else(|| missing(&name))?
+            }
+        };
+    }
+    Ok(layout)
+}

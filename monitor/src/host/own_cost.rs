@@ -1,0 +1,34 @@
+//! What simdtop itself uses.
+
+use rustix::time::{ClockId, clock_gettime};
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct OwnCost {
+    pub cpu_s: f64,
+    pub resident_bytes: Option<u64>,
+}
+
+pub struct CostMeter {
+    cpu: Duration,
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+impl CostMeter {
+    pub fn start() -> Self {
+        Self { cpu: cpu_time() }
+    }
+
+    /// The cost since the last reading.
+    pub fn read(&mut self) -> OwnCost {
+        let before = std::mem::replace(&mut self.cpu, cpu_time());
+        let memory = procfs::process::Process::myself().and_then(|me| me.statm());
+        OwnCost {
+            cpu_s: self.cpu.saturating_sub(before).as_secs_f64(),
+            resident_bytes: memory.ok().map(|memory| memory.resident * procfs::page_size()),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Reads the parts of an ELF file that are asked for.
+//!
+//! Nothing is mapped: a file that shrinks under a mapping would kill us with SIGBUS, and a mapping
+//! would keep a container's file system from being unmounted.
+
+use anyhow::{Result, anyhow};
+use object::{Object, ObjectSegment, ReadCache, ReadRef};
+use std::{cell::Cell, fs::File, ops::Range};
+
+use super::{ElfAddress, FileOffset};
+
+/// The most that one visit reads of a file. A sparse file can claim tables of any size.
+const MAX_BYTES_READ: u64 = 512 << 20;
+
+pub type Elf<'a> = object::File<'a, &'a Reader>;
+
+pub struct Reader {
+    cache: ReadCache<File>,
+    budget: Cell<u64>,
+}
+
+impl Reader {
+    pub fn new(file: File) -> Self {
+        Self { cache: ReadCache::new(file), budget: Cell::new(MAX_BYTES_READ) }
+    }
+
+    pub fn parse(&self) -> Result<Elf<'_>> {
+        Elf::parse(self).map_err(|error| match self.budget.get() {
+            0 => anyhow!("its tables are larger than the limit of {} MiB", MAX_BYTES_READ >> 20),
+            _ => anyhow!("not a valid ELF file ({error})"),
+        })
+    }
+}
+
+impl<'a> ReadRef<'a> for &'a Reader {
+    fn len(self) -> Result<u64, ()> {
+        self.cache.len()
+    }
+
+    fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
+        if offset.saturating_add(size) <= self.len()? {
+            self.budget.set(self.budget.get().saturating_sub(size));
+        }
+        if self.budget.get() == 0 { Err(()) } else { self.cache.read_bytes_at(offset, size) }
+    }
+
+    fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
+        self.cache.read_bytes_at_until(range, delimiter)
+    }
+}
+
+/// Where the loadable parts of a file go.
+#[derive(Default)]
+pub struct Segments(Vec<(Range<u64>, ElfAddress)>);
+
+impl Segments {
+    pub fn of(elf: &Elf) -> Self {
+        let segments = elf.segments().map(|segment| {
+            let (offset, size) = segment.file_range();
+            (offset..offset.saturating_add(size), ElfAddress(segment.address()))
+        });
+        Self(segments.collect())
+    }
+
+    pub fn address_of(&self, FileOffset(offset): FileOffset) -> Option<ElfAddress> {
+        let (offsets, start) = self.0.iter().find(|(offsets, _)| offsets.contains(&offset))?;
+        Some(ElfAddress(start.0.wrapping_add(offset - offsets.start)))
+    }
+}

@@ -1,0 +1,106 @@
+//! Executable mappings, and the events that change them.
+
+use std::{ffi::OsStr, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf, sync::Arc};
+
+use super::FileOffset;
+
+/// A file as the kernel named it when it was mapped. The path is within the process's own root.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct FileId {
+    pub path: PathBuf,
+    pub device: u64,
+    pub inode: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Backing {
+    File(Arc<FileId>),
+    Vdso,
+    Generated,
+}
+
+impl Backing {
+    /// From the name in /proc/PID/maps or in a perf record.
+    pub fn new(name: &[u8], (major, minor): (u32, u32), inode: u64) -> Self {
+        // Shared anonymous memory has a made-up file behind it.
+        let made_up: [&[u8]; 4] = [b"//", b"/dev/zero", b"/SYSV", b"/anon_hugepage"];
+        match name.strip_suffix(b" (deleted)").unwrap_or(name) {
+            b"[vdso]" => Self::Vdso,
+            path if path.starts_with(b"/") && !made_up.iter().any(|prefix| path.starts_with(prefix)) => {
+                let device = rustix::fs::makedev(major, minor);
+                Self::File(Arc::new(FileId { path: OsStr::from_bytes(path).into(), device, inode }))
+            }
+            _ => Self::Generated,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub addresses: Range<u64>,
+    pub offset: FileOffset,
+    pub backing: Backing,
+}
+
+impl Mapping {
+    pub fn file_offset(&self, address: u64) -> FileOffset {
+        FileOffset(address.wrapping_sub(self.addresses.start).wrapping_add(self.offset.0))
+    }
+
+    /// The executable mappings of a running process. procfs would refuse them all for one path
+    /// that is not UTF-8.
+    pub fn list(pid: u32) -> std::io::Result<Vec<Self>> {
+        let maps = std::fs::read(format!("/proc/{pid}/maps"))?;
+        Ok(maps.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut text = || str::from_utf8(fields.next()?).ok();
+        let hex = |digits| u64::from_str_radix(digits, 16).ok();
+        let (start, end) = text()?.split_once('-')?;
+        text().filter(|permissions| permissions.contains('x'))?;
+        let (offset, (major, minor), inode) = (text()?, text()?.split_once(':')?, text()?.parse().ok()?);
+        let name = fields.next().unwrap_or_default().trim_ascii_start();
+        Some(Self {
+            addresses: hex(start)?..hex(end)?,
+            offset: FileOffset(hex(offset)?),
+            backing: Backing::new(name, (hex(major)? as u32, hex(minor)? as u32), inode),
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    Map(Mapping),
+    Fork {
+        parent: u32,
+    },
+    Exec,
+    Exit,
+    /// The kernel dropped events, of any process.
+    Lost,
+}
+
+#[derive(Clone, Debug)]
+pub struct MappingEvent {
+    pub pid: u32,
+    pub time_ns: u64,
+    pub change: Change,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_keep_spaces_and_odd_bytes() {
+        let mapping =
+            Mapping::parse(b"1000-3000 r-xp 00002000 fe:01 42      /a b/\xff.so (deleted)").unwrap();
+        let Backing::File(file) = &mapping.backing else { panic!("{mapping:?}") };
+        assert_eq!((file.path.as_os_str().as_bytes(), file.inode), (&b"/a b/\xff.so"[..], 42));
+        assert_eq!(mapping.file_offset(0x1004), FileOffset(0x2004));
+        assert_eq!(Mapping::parse(b"1000-3000 rwxp 00000000 00:00 0 ").unwrap().backing, Backing::Generated);
+        assert_eq!(Mapping::parse(b"1000-3000 rw-p 00000000 00:00 0 "), None);
+    }
+}

@@ -1,0 +1,36 @@
+//! Instructions as text.
+
+use iced_x86::{Formatter, GasFormatter, Instruction, IntelFormatter, MemorySizeOptions};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Syntax {
+    #[default]
+    Intel,
+    Att,
+}
+
+pub struct Printer(Box<dyn Formatter>);
+
+impl Printer {
+    pub fn new(syntax: Syntax) -> Self {
+        let mut formatter: Box<dyn Formatter> = match syntax {
+            Syntax::Intel => Box::new(IntelFormatter::new()),
+            Syntax::Att => Box::new(GasFormatter::new()),
+        };
+        let options = formatter.options_mut();
+        options.set_hex_prefix("0x");
+        options.set_hex_suffix("");
+        options.set_uppercase_hex(false);
+        options.set_branch_leading_zeros(false);
+        options.set_show_branch_size(false);
+        options.set_rip_relative_addresses(true);
+        options.set_memory_size_options(MemorySizeOptions::Minimal);
+        Self(formatter)
+    }
+
+    pub fn print(&mut self, instruction: &Instruction) -> String {
+        let mut text = String::new();
+        self.0.format(instruction, &mut text);
+        text
+    }
+}

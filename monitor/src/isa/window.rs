@@ -1,0 +1,186 @@
+//! Decodes the bytes on both sides of a sampled instruction.
+
+use iced_x86::{Decoder, DecoderError, DecoderOptions, FlowControl, Instruction};
+
+/// How many bytes a window holds on each side, at most.
+pub const REACH: usize = 64;
+/// Decoding that starts inside an instruction has almost always found the true boundaries after this many bytes.
+const SYNC_BYTES: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Mode {
+    Bits32 = 32,
+    Bits64 = 64,
+}
+
+/// Code bytes, and the place in them where a task was interrupted.
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct Window<'a> {
+    bytes: &'a [u8],
+    at: usize,
+    mode: Mode,
+}
+
+/// A window's instructions, in order. Their addresses count from the `ip` given to [`Window::decode`].
+pub(super) struct Decoded {
+    pub instructions: Vec<Instruction>,
+    /// The index of the sampled instruction.
+    pub at: usize,
+    /// The last instruction falls into bytes that the decoder does not know.
+    pub ends_unknown: bool,
+}
+
+impl<'a> Window<'a> {
+    pub fn new(bytes: &'a [u8], at: usize, mode: Mode) -> Self {
+        let at = at.min(bytes.len());
+        let start = at.saturating_sub(REACH);
+        Self { bytes: &bytes[start..bytes.len().min(at + REACH)], at: at - start, mode }
+    }
+
+    /// The instruction that most likely kept the CPU busy. An interrupt is taken once the costly
+    /// instruction has finished, so that is the one before `ip`, if execution can fall from it.
+    pub fn culprit(&self, ip: u64) -> Option<Instruction> {
+        let Decoded { instructions, at, .. } = self.decode(ip)?;
+        let falls = |before: &&Instruction| {
+            matches!(before.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch)
+        };
+        instructions[..at].last().filter(falls).or(instructions.get(at)).copied()
+    }
+
+    /// `None` when the sampled instruction itself cannot be decoded.
+    pub(super) fn decode(&self, ip: u64) -> Option<Decoded> {
+        let base = ip.wrapping_sub(self.at as u64);
+        let mut decoder =
+            Decoder::try_with_ip(self.mode as u32, self.bytes, base, DecoderOptions::NONE).ok()?;
+        seek(&mut decoder, base, self.at);
+        let mut after = Vec::with_capacity(24);
+        let mut ends_unknown = false;
+        while decoder.can_decode() {
+            let instruction = decoder.decode();
+            if instruction.is_invalid() {
+                ends_unknown = decoder.last_error() == DecoderError::InvalidInstruction;
+                break;
+            }
+            after.push(instruction);
+            if ends_run(&instruction) {
+                break;
+            }
+        }
+        let closing_target = backward_target(after.last()?).map(|target| target.wrapping_sub(base) as usize);
+        let mut instructions = self.decode_before(&mut decoder, base, closing_target);
+        let at = instructions.len();
+        instructions.append(&mut after);
+        Some(Decoded { instructions, at, ends_unknown })
+    }
+
+    fn decode_before(&self, decoder: &mut Decoder, base: u64, sure_start: Option<usize>) -> Vec<Instruction> {
+        let mut before = Vec::with_capacity(48);
+        // Starts that lead into an earlier, failed attempt fail too, so the search is linear.
+        let mut visited = 0_u64;
+        let mut lands_on_sample = |start: usize, before: &mut Vec<Instruction>| {
+            before.clear();
+            seek(decoder, base, start);
+            while decoder.position() < self.at {
+                let bit = 1 << decoder.position();
+                let repeats = visited & bit != 0;
+                visited |= bit;
+                let instruction = decoder.decode();
+                if repeats || instruction.is_invalid() {
+                    return false;
+                }
+                before.push(instruction);
+            }
+            decoder.position() == self.at
+        };
+        if sure_start.is_some_and(|start| start <= self.at && lands_on_sample(start, &mut before)) {
+            return before;
+        }
+        let Some(start) = (0..self.at).find(|&start| lands_on_sample(start, &mut before)) else {
+            return Vec::new();
+        };
+        before.retain(|instruction| instruction.ip().wrapping_sub(base) as usize >= start + SYNC_BYTES);
+        before
+    }
+}
+
+fn seek(decoder: &mut Decoder, base: u64, position: usize) {
+    // Positions come from the window itself, so this cannot fail.
+    let _ = decoder.set_position(position);
+    decoder.set_ip(base.wrapping_add(position as u64));
+}
+
+pub(super) fn jump_target(instruction: &Instruction) -> Option<u64> {
+    let jumps = matches!(
+        instruction.flow_control(),
+        FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch
+    );
+    (jumps && !instruction.is_jmp_far()).then(|| instruction.near_branch_target())
+}
+
+pub(super) fn backward_target(instruction: &Instruction) -> Option<u64> {
+    jump_target(instruction).filter(|&target| target <= instruction.ip())
+}
+
+/// Execution cannot fall past this instruction.
+pub(super) fn stops(instruction: &Instruction) -> bool {
+    use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
+    matches!(instruction.flow_control(), UnconditionalBranch | IndirectBranch | Return | Exception)
+        || instruction.code() == iced_x86::Code::Int3
+}
+
+/// What follows this instruction belongs to another function, path or loop.
+pub(super) fn ends_run(instruction: &Instruction) -> bool {
+    stops(instruction) || backward_target(instruction).is_some()
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub fn hex(text: &str) -> Vec<u8> {
+        let digits = text.replace(' ', "");
+        (0..digits.len()).step_by(2).map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap()).collect()
+    }
+
+    #[test]
+    fn the_culprit_is_the_instruction_before() {
+        let code = hex("c5fd5ec1 ffc9 75f8");
+        let culprit = Window::new(&code, 4, Mode::Bits64).culprit(0x1004).unwrap();
+        assert_eq!((culprit.ip(), culprit.mnemonic()), (0x1000, iced_x86::Mnemonic::Vdivpd));
+    }
+
+    #[test]
+    fn backward_decoding_finds_the_true_boundaries() {
+        let pool = [
+            "90",
+            "4889c8",
+            "48b8c5fd5ec1c5fd5ec1",
+            "c5fdfec1",
+            "62f17c4858442401",
+            "f20f58c1",
+            "488d0cc5c5000000",
+            "0f1f440000",
+            "81c162f17c48",
+            "480fafc1",
+        ]
+        .map(hex);
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut right, mut all) = (0, 0);
+        for _ in 0..2000 {
+            let (mut code, mut starts) = (Vec::new(), Vec::new());
+            for _ in 0..80 {
+                starts.push(code.len() as u64);
+                code.extend(&pool[random.usize(..pool.len())]);
+            }
+            let ip = starts[40];
+            let decoded = Window::new(&code, ip as usize, Mode::Bits64).decode(ip).unwrap();
+            assert_eq!(decoded.instructions[decoded.at].ip(), ip);
+            all += decoded.at;
+            right += decoded.instructions[..decoded.at]
+                .iter()
+                .filter(|found| starts.contains(&found.ip()))
+                .count();
+        }
+        assert!(all > 2000 * 8 && right * 100 >= all * 98, "{right} of {all}");
+    }
+}

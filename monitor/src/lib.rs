@@ -1,0 +1,24 @@
+//! The library behind the `simdtop` command. It has no stable interface: scripts use `--json`.
+//!
+//! Each module uses only those declared above it. docs/architecture.md is the map.
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::todo)]
+
+pub mod isa;
+
+pub mod host;
+
+pub mod process;
+
+pub mod image;
+
+pub mod model;
+
+pub mod capture;
+
+pub mod pipeline;
+
+pub mod output;
+
+pub mod ui;
+
+pub mod cli;

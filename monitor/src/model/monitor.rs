@@ -1,0 +1,303 @@
+//! Gathers an interval's records into processes and threads.
+
+use foldhash::HashMap;
+use simdtop_ebpf::{Sample, Task, Totals};
+
+use super::{
+    classifier::Classifier,
+    profile::{Profiler, Spots},
+    shapes::{Shapes, window},
+    snapshot::{Process, ProcessId, Snapshot, Thread, WideSite},
+    usage::Usage,
+};
+use crate::isa::{Width, Work};
+
+/// Past addresses kept as evidence: this many for a program, fewer once all together reach the total.
+const HISTORY_EACH: usize = 2048;
+const HISTORY_TOTAL: usize = 1 << 19;
+/// Evidence about a program is dropped after this many intervals without a sample.
+const EVIDENCE_LIFETIME: u32 = 30;
+/// Wide addresses tracked in one interval. Past it shares stay right, and only `hot` sees less.
+const MAX_WIDE_SITES: usize = 100_000;
+/// Threads in one interval. Records of any more are counted as lost.
+const MAX_THREADS: usize = 500_000;
+/// A program that used less than this before an exec is only the launcher of the next one.
+const LAUNCHER_NS: u64 = 5_000_000;
+
+struct Entry {
+    id: ProcessId,
+    task: Task,
+    ended: bool,
+    usage: Usage,
+    wide_sites: Vec<WideSite>,
+}
+
+struct Ticket {
+    thread: u32,
+    time_ns: u64,
+    weight_ns: u64,
+}
+
+#[derive(Default)]
+struct Program {
+    classifier: Classifier<Ticket>,
+    idle_for: u32,
+}
+
+/// What this interval has seen so far.
+#[derive(Default)]
+struct Tally {
+    threads: Vec<Entry>,
+    index: HashMap<(ProcessId, u32), u32>,
+    wide_sites: HashMap<(u32, u64), WideSite>,
+    lost_samples: u64,
+    lost_totals: u64,
+}
+
+#[derive(Default)]
+pub struct Monitor {
+    shapes: Shapes,
+    programs: HashMap<ProcessId, Program>,
+    tally: Tally,
+    focus: Option<(ProcessId, Profiler)>,
+}
+
+fn id_of(task: &Task) -> ProcessId {
+    ProcessId { root_pid: task.root_pid, start_ns: task.process_start_ns, exec_id: task.exec_id }
+}
+
+fn text(name: &[u8]) -> String {
+    String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+impl Tally {
+    fn thread(&mut self, task: &Task) -> Option<u32> {
+        let id = id_of(task);
+        if let Some(&index) = self.index.get(&(id, task.root_tid)) {
+            let known = &mut self.threads[index as usize].task;
+            // A reaped task no longer has a PID in our namespace.
+            let (pid, tid) = (known.pid.max(task.pid), known.tid.max(task.tid));
+            *known = Task { pid, tid, ..*if task.time_ns > known.time_ns { task } else { &*known } };
+            return Some(index);
+        }
+        let index = Some(self.threads.len()).filter(|&count| count < MAX_THREADS)? as u32;
+        self.index.insert((id, task.root_tid), index);
+        self.threads.push(Entry {
+            id,
+            task: *task,
+            ended: false,
+            usage: Usage::default(),
+            wide_sites: Vec::new(),
+        });
+        Some(index)
+    }
+
+    fn count(&mut self, address: u64, Ticket { thread, time_ns, weight_ns }: Ticket, work: Work) {
+        self.threads[thread as usize].usage.add_sample(work, weight_ns);
+        if work.width.is_wide() && self.wide_sites.len() < MAX_WIDE_SITES {
+            let new = WideSite { address, time_ns, width: work.width, weight_ns: 0 };
+            self.wide_sites.entry((thread, address)).or_insert(new).weight_ns += weight_ns;
+        }
+    }
+}
+
+impl Monitor {
+    pub fn sample(&mut self, sample: &Sample) {
+        let Some(thread) = self.tally.thread(&sample.task) else {
+            self.tally.lost_samples += 1;
+            return;
+        };
+        let id = id_of(&sample.task);
+        if let Some((_, profiler)) = self.focus.as_mut().filter(|(focus, _)| *focus == id) {
+            profiler.sample(sample, &mut self.shapes);
+        }
+        let ticket = Ticket { thread, time_ns: sample.task.time_ns, weight_ns: sample.weight_ns };
+        let Some(window) = window(sample) else {
+            return self.tally.count(sample.ip, ticket, width_without_code(sample).into());
+        };
+        let history_limit = self.history_limit();
+        let program = self.programs.entry(id).or_default();
+        program.idle_for = 0;
+        if program.classifier.push(sample.ip, self.shapes.get(&window), ticket) {
+            program.classifier.settle(history_limit, |ip, ticket, work| self.tally.count(ip, ticket, work));
+        }
+    }
+
+    pub fn totals(&mut self, totals: &Totals) {
+        let Some(thread) = self.tally.thread(&totals.task) else {
+            self.tally.lost_totals += 1;
+            return;
+        };
+        let entry = &mut self.tally.threads[thread as usize];
+        entry.usage.cpu_ns += totals.runtime_ns;
+        entry.ended |= totals.process_ended != 0;
+    }
+
+    /// Starts, or with `None` ends, a profile of one process.
+    pub fn focus(&mut self, id: Option<ProcessId>) {
+        self.focus = id.map(|id| (id, Profiler::default()));
+    }
+
+    pub fn spots(&mut self) -> Option<(ProcessId, Spots)> {
+        self.focus.as_mut().map(|(id, profiler)| (*id, profiler.spots()))
+    }
+
+    fn history_limit(&self) -> usize {
+        HISTORY_EACH.min(HISTORY_TOTAL / self.programs.len().max(1))
+    }
+
+    /// Ends the interval. The caller adds what takes a clock or I/O: times, users, cgroups and names.
+    pub fn close(&mut self) -> Snapshot {
+        let history_limit = self.history_limit();
+        self.programs.retain(|_, program| {
+            program.classifier.settle(history_limit, |ip, ticket, work| self.tally.count(ip, ticket, work));
+            program.idle_for += 1;
+            program.idle_for <= EVIDENCE_LIFETIME
+        });
+        let Tally { mut threads, wide_sites, lost_samples, lost_totals, .. } =
+            std::mem::take(&mut self.tally);
+        for ((thread, _), site) in wide_sites {
+            threads[thread as usize].wide_sites.push(site);
+        }
+        let mut snapshot = Snapshot::default();
+        (snapshot.health.lost_samples, snapshot.health.lost_totals) = (lost_samples, lost_totals);
+        let mut order: Vec<_> = threads.iter_mut().map(|entry| (entry.id, entry)).collect();
+        order.sort_unstable_by_key(|(id, _)| *id);
+        for entries in order.chunk_by_mut(|(a, _), (b, _)| a == b) {
+            let mut process = gather(entries);
+            snapshot.system += &process.usage;
+            let same_process = |earlier: &&mut Process| {
+                (earlier.id.root_pid, earlier.id.start_ns) == (process.id.root_pid, process.id.start_ns)
+            };
+            if let Some(earlier) = snapshot.processes.last_mut().filter(same_process) {
+                self.programs.remove(&earlier.id);
+                earlier.exited = true;
+                process.pid = process.pid.max(earlier.pid);
+                if let Some(launcher) =
+                    snapshot.processes.pop_if(|earlier| earlier.usage.cpu_ns < LAUNCHER_NS)
+                {
+                    absorb(&mut process, launcher);
+                }
+            }
+            if process.exited {
+                self.programs.remove(&process.id);
+            }
+            snapshot.processes.push(process);
+        }
+        // Tasks outside our PID namespace count for the system, but `ps` does not show them.
+        snapshot.processes.retain(|process| process.pid != 0);
+        snapshot
+    }
+}
+
+pub(super) fn width_without_code(sample: &Sample) -> Width {
+    // A guest's code is out of sight, and its time looks like kernel time.
+    let in_kernel = sample.flags & Sample::KERNEL_MODE != 0 && sample.task.flags & Task::RUNS_GUEST == 0;
+    if in_kernel { Width::Kernel } else { Width::Unknown }
+}
+
+fn gather(entries: &mut [(ProcessId, &mut Entry)]) -> Process {
+    let all = || entries.iter().map(|(_, entry)| entry);
+    let latest = all().map(|entry| entry.task).max_by_key(|task| task.time_ns).unwrap_or_default();
+    Process {
+        id: id_of(&latest),
+        pid: all().map(|entry| entry.task.pid).max().unwrap_or_default(),
+        name: text(&latest.process_name),
+        uid: latest.uid,
+        cgroup_id: latest.cgroup_id,
+        is_kernel_thread: latest.flags & Task::KERNEL_THREAD != 0,
+        exited: all().any(|entry| entry.ended),
+        usage: all().map(|entry| &entry.usage).sum(),
+        threads: Vec::from_iter(entries.iter_mut().map(|(_, entry)| Thread {
+            tid: entry.task.tid,
+            name: text(&entry.task.thread_name),
+            usage: std::mem::take(&mut entry.usage),
+            hot: None,
+            wide_sites: std::mem::take(&mut entry.wide_sites),
+        })),
+        ..Process::default()
+    }
+}
+
+/// Gives the moment between a fork and its exec to the program that was started.
+fn absorb(process: &mut Process, launcher: Process) {
+    process.usage += &launcher.usage;
+    let main = process.threads.iter().position(|thread| thread.tid == process.pid).unwrap_or(0);
+    if let Some(thread) = process.threads.get_mut(main) {
+        thread.usage += &launcher.usage;
+        thread.wide_sites.extend(launcher.threads.into_iter().flat_map(|thread| thread.wide_sites));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use bytemuck::Zeroable;
+
+    fn task(pid: u32, start_ns: u64, exec_id: u32, name: &str) -> Task {
+        let mut task = Task {
+            pid,
+            tid: pid,
+            root_pid: pid,
+            root_tid: pid,
+            process_start_ns: start_ns,
+            exec_id,
+            ..Task::default()
+        };
+        task.process_name[..name.len()].copy_from_slice(name.as_bytes());
+        task
+    }
+
+    fn rows(records: &[(Task, u64)]) -> Vec<(u32, String, u64)> {
+        let mut monitor = Monitor::default();
+        for &(task, milliseconds) in records {
+            monitor.totals(&Totals { task, runtime_ns: milliseconds * 1_000_000, ..Totals::default() });
+        }
+        monitor
+            .close()
+            .processes
+            .into_iter()
+            .map(|row| (row.pid, row.name, row.usage.cpu_ns / 1_000_000))
+            .collect()
+    }
+
+    #[test]
+    fn reused_pids_and_execs_get_their_own_rows_but_launchers_do_not() {
+        let records = [
+            (task(7, 1, 1, "sh"), 1),
+            (task(7, 1, 2, "env"), 1),
+            (task(7, 1, 3, "first"), 100),
+            (task(7, 1, 4, "second"), 50),
+            (task(7, 2, 4, "reuser"), 20),
+        ];
+        assert_eq!(
+            rows(&records),
+            [(7, "first".into(), 102), (7, "second".into(), 50), (7, "reuser".into(), 20)]
+        );
+    }
+
+    #[test]
+    fn a_reaped_task_keeps_its_pid_and_an_outsider_has_no_row() {
+        let reaped = Task { pid: 0, tid: 0, time_ns: 9, ..task(7, 1, 1, "short") };
+        let outsider = Task { pid: 0, tid: 0, ..task(8, 1, 1, "host") };
+        assert_eq!(
+            rows(&[(task(7, 1, 1, "short"), 0), (reaped, 3), (outsider, 5)]),
+            [(7, "short".into(), 3)]
+        );
+    }
+
+    #[test]
+    fn guest_time_and_unreadable_code_are_unknown() {
+        let mut monitor = Monitor::default();
+        let plain = task(7, 1, 1, "qemu");
+        let guest = Task { flags: Task::RUNS_GUEST, ..plain };
+        for (task, flags) in
+            [(plain, Sample::KERNEL_MODE), (guest, Sample::KERNEL_MODE), (plain, 0), (plain, 0)]
+        {
+            monitor.sample(&Sample { task, flags, weight_ns: 1, ..Sample::zeroed() });
+        }
+        let usage = monitor.close().system;
+        assert_eq!([Width::Kernel, Width::Unknown].map(|width| usage.share(width)), [Some(0.25), Some(0.75)]);
+        assert_eq!(monitor.close().system.share(Width::Scalar), None);
+    }
+}

@@ -1,0 +1,185 @@
+//! One interval of the whole system. The screen and every output format show this.
+
+use foldhash::HashMap;
+use std::{cmp::Reverse, sync::Arc};
+
+use super::usage::Usage;
+use crate::{
+    host::{OwnCost, cpu::CpuSet},
+    image::{Moment, Place},
+    isa::Width,
+};
+
+/// Hot functions kept for each process.
+const HOT_FUNCTIONS: usize = 5;
+
+/// What stays the same from one interval to the next.
+#[derive(Clone, Debug, Default)]
+pub struct Machine {
+    pub host: String,
+    pub cpu_model: String,
+    /// The widest code that this CPU can run.
+    pub widest: Width,
+    pub sampler: String,
+    pub rate_hz: u32,
+    /// What cannot be measured here, and why.
+    pub limits: Vec<String>,
+}
+
+/// Every way in which an interval's figures can be incomplete.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
+pub struct Health {
+    pub lost_samples: u64,
+    pub lost_totals: u64,
+    pub lost_mappings: u64,
+    pub table_full: u64,
+    pub throttled: u64,
+    pub watched_cpus: CpuSet,
+    pub offline_cpus: CpuSet,
+    pub unwatched_cpus: CpuSet,
+}
+
+impl Health {
+    pub fn lost(&self) -> u64 {
+        self.lost_samples + self.lost_totals
+    }
+
+    /// One phrase for each thing that is amiss.
+    pub fn problems(&self) -> Vec<String> {
+        let counts = [
+            (self.lost_samples, "samples lost to a full ring (lower -F)"),
+            (self.lost_totals, "CPU times lost to a full ring"),
+            (self.lost_mappings, "mapping events lost, so some code may be unnamed"),
+            (self.table_full, "overflows of the thread table (shorten -d)"),
+            (self.throttled, "throttles by kernel.perf_event_max_sample_rate (lower -F)"),
+        ];
+        let cpus = [(&self.offline_cpus, "offline"), (&self.unwatched_cpus, "unwatched (see --cpus)")];
+        let counts =
+            counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
+        let cpus =
+            cpus.iter().filter(|(set, _)| !set.0.is_empty()).map(|(set, what)| format!("CPU {set} {what}"));
+        counts.chain(cpus).collect()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// Unix time at the interval's end.
+    pub time: f64,
+    pub interval_s: f64,
+    pub machine: Arc<Machine>,
+    pub health: Health,
+    pub own: OwnCost,
+    /// Everything that ran, whether or not it was selected.
+    pub system: Usage,
+    pub processes: Vec<Process>,
+}
+
+/// One program in one process: neither a reused PID nor an exec keeps it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ProcessId {
+    pub root_pid: u32,
+    pub start_ns: u64,
+    pub exec_id: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Process {
+    pub id: ProcessId,
+    pub pid: u32,
+    pub name: String,
+    pub uid: u32,
+    pub user: Option<Arc<str>>,
+    pub cgroup_id: u64,
+    pub cgroup: Option<Arc<str>>,
+    pub is_kernel_thread: bool,
+    pub exited: bool,
+    pub usage: Usage,
+    /// Wide functions, hottest first.
+    pub hot: Vec<Hot>,
+    pub threads: Vec<Thread>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Thread {
+    pub tid: u32,
+    pub name: String,
+    pub usage: Usage,
+    pub hot: Option<Hot>,
+    /// Emptied when they are named.
+    pub wide_sites: Vec<WideSite>,
+}
+
+/// The wide samples of one thread at one address.
+#[derive(Clone, Copy, Debug)]
+pub struct WideSite {
+    pub address: u64,
+    pub time_ns: u64,
+    pub width: Width,
+    pub weight_ns: u64,
+}
+
+/// The wide time in one function; or, where there are no functions, in one object.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hot {
+    pub object: Option<Arc<str>>,
+    pub function: Option<Arc<str>>,
+    pub width: Width,
+    pub weight_ns: u64,
+}
+
+impl Hot {
+    /// Joins the parts that name the same function, hottest first.
+    pub fn rank(parts: impl Iterator<Item = Hot>) -> Vec<Hot> {
+        let mut sums = HashMap::default();
+        for Hot { object, function, width, weight_ns } in parts {
+            let (widest, sum) = sums.entry((object, function)).or_insert((width, 0));
+            (*widest, *sum) = (width.max(*widest), *sum + weight_ns);
+        }
+        let hot = |((object, function), (width, weight_ns))| Hot { object, function, width, weight_ns };
+        let mut ranked: Vec<_> = sums.into_iter().map(hot).collect();
+        ranked.sort_unstable_by(|a, b| {
+            (Reverse(a.weight_ns), &a.function).cmp(&(Reverse(b.weight_ns), &b.function))
+        });
+        ranked
+    }
+}
+
+impl Process {
+    pub fn user_name(&self) -> String {
+        self.user.as_deref().map_or_else(|| self.uid.to_string(), str::to_owned)
+    }
+}
+
+impl Snapshot {
+    /// The addresses that [`Snapshot::name_hot`] needs places for.
+    pub fn wide_moments(&self) -> Vec<Moment> {
+        let of_process = |process: &Process| {
+            let sites = process.threads.iter().flat_map(|thread| &thread.wide_sites);
+            sites
+                .map(|site| Moment { pid: process.pid, time_ns: site.time_ns, address: site.address })
+                .collect::<Vec<_>>()
+        };
+        self.processes.iter().flat_map(of_process).collect()
+    }
+
+    pub fn name_hot(&mut self, places: Vec<Place>) {
+        let mut places = places.into_iter();
+        for process in self.processes.iter_mut().filter(|process| process.usage.wide_ns() > 0) {
+            let mut of_threads = Vec::new();
+            for thread in &mut process.threads {
+                let sites = std::mem::take(&mut thread.wide_sites).into_iter().zip(places.by_ref());
+                let ranked = Hot::rank(sites.map(|(site, place)| Hot {
+                    object: place.object,
+                    function: place.function.map(|function| function.name),
+                    width: site.width,
+                    weight_ns: site.weight_ns,
+                }));
+                thread.hot = ranked.first().cloned();
+                of_threads.extend(ranked);
+            }
+            process.hot = Hot::rank(of_threads.into_iter());
+            process.hot.truncate(HOT_FUNCTIONS);
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Snapshots as text, JSON and CSV.
+
+pub mod columns;
+pub mod csv;
+pub mod json;
+pub mod text;
+pub mod words;
+
+use columns::Order;
+
+use crate::model::{Grouping, Process, Row, rows};
+
+/// How a snapshot's rows are made and ordered.
+#[derive(Clone, Copy, Default)]
+pub struct View {
+    pub grouping: Grouping,
+    pub order: Order,
+}
+
+impl View {
+    pub fn rows<'a>(&self, processes: impl IntoIterator<Item = &'a Process>) -> Vec<Row<'a>> {
+        let mut rows = rows(processes, self.grouping);
+        rows.sort_by(|a, b| self.order.compare(a, b));
+        rows
+    }
+
+    pub fn by(self, grouping: Grouping) -> Self {
+        Self { grouping, ..self }
+    }
+}

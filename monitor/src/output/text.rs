@@ -1,0 +1,79 @@
+//! Plain text, for people and for grep.
+
+use std::io::{self, Write};
+use unicode_width::UnicodeWidthStr;
+
+use super::{
+    View,
+    columns::Column,
+    words::{fit, local_time, percent, printable},
+};
+use crate::{
+    isa::Width,
+    model::{Snapshot, Usage},
+};
+
+const BAR_CELLS: usize = 10;
+
+/// The CPU and the sampler.
+pub fn machine(snapshot: &Snapshot) -> String {
+    let machine = &snapshot.machine;
+    let cpus = snapshot.health.watched_cpus.0.len();
+    let plural = if cpus == 1 { "" } else { "s" };
+    format!(
+        "{} {} Hz on {cpus} CPU{plural}, {}",
+        machine.sampler,
+        machine.rate_hz,
+        printable(&machine.cpu_model)
+    )
+}
+
+pub fn own_cost(snapshot: &Snapshot) -> String {
+    let memory = snapshot.own.resident_bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
+    format!("own {}% CPU {memory} MB", percent(Some(snapshot.own.cpu_s / snapshot.interval_s)))
+}
+
+/// How much of the watched CPUs' time was used.
+pub fn busy(snapshot: &Snapshot) -> f64 {
+    let capacity = snapshot.interval_s * snapshot.health.watched_cpus.0.len().max(1) as f64;
+    (snapshot.system.cpu_s() / capacity).min(1.0)
+}
+
+pub fn shares(usage: &Usage) -> String {
+    if usage.samples == 0 {
+        return "no samples".into();
+    }
+    Width::ALL.map(|width| format!("{} {}%", width.phrase(), percent(usage.share(width)))).join(", ")
+}
+
+/// Columns as wide as their widest cell. `to_right` marks those that hold numbers.
+pub fn write_table(out: &mut dyn Write, to_right: &[bool], lines: &[Vec<String>]) -> io::Result<()> {
+    let width =
+        |column: usize| lines.iter().filter_map(|cells| cells.get(column)).map(|cell| cell.width()).max();
+    let widths: Vec<_> = (0..to_right.len()).map(|column| width(column).unwrap_or(0)).collect();
+    for cells in lines {
+        let cells =
+            cells.iter().zip(&widths).zip(to_right).map(|((cell, &width), &right)| fit(cell, width, right));
+        writeln!(out, "{}", cells.collect::<Vec<_>>().join(" ").trim_end())?;
+    }
+    Ok(())
+}
+
+pub fn write(out: &mut dyn Write, snapshot: &Snapshot, view: View) -> io::Result<()> {
+    let time = local_time(snapshot.time, "%F %T");
+    writeln!(out, "simdtop {time}  {}  {}", printable(&snapshot.machine.host), machine(snapshot))?;
+    let (interval, busy, lost) = (snapshot.interval_s, percent(Some(busy(snapshot))), snapshot.health.lost());
+    let samples = snapshot.system.samples;
+    writeln!(out, "{interval:.2} s, {busy}% busy, {samples} samples, {lost} lost, {}", own_cost(snapshot))?;
+    writeln!(out, "System: {}", shares(&snapshot.system))?;
+    for problem in snapshot.health.problems() {
+        writeln!(out, "Note: {problem}")?;
+    }
+    let columns: Vec<_> = Column::all().filter(|column| column.applies_to(view.grouping)).collect();
+    let mut lines = vec![columns.iter().map(|column| column.title(view.grouping).to_owned()).collect()];
+    for row in view.rows(&snapshot.processes) {
+        lines.push(columns.iter().map(|column| column.text(&row, snapshot, BAR_CELLS)).collect());
+    }
+    write_table(out, &columns.iter().map(|column| column.is_numeric()).collect::<Vec<_>>(), &lines)?;
+    writeln!(out)
+}

@@ -1,0 +1,109 @@
+//! Figures and names as people read them.
+
+use std::borrow::Cow;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use crate::{
+    isa::Width,
+    model::{Hot, Usage},
+};
+
+/// The glyph of each width in a bar. They differ, so a bar can be read without colour.
+pub const GLYPHS: [char; Width::ALL.len()] = ['·', '░', '▒', '▓', '█', 'k', '?'];
+
+/// A fraction as a percentage of at most 4 characters, up to 999%. Unknown is `-`, and small is not 0.
+pub fn percent(fraction: Option<f64>) -> String {
+    match fraction.map(|fraction| fraction * 100.0) {
+        None => "-".into(),
+        Some(0.0) => "0".into(),
+        Some(..0.1) => "<0.1".into(),
+        Some(percent @ ..99.95) => format!("{percent:.1}"),
+        Some(percent) => format!("{percent:.0}"),
+    }
+}
+
+/// A name that cannot move the cursor, change the terminal or reorder the text around it.
+pub fn printable(name: &str) -> Cow<'_, str> {
+    let is_unsafe = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if name.contains(is_unsafe) { name.replace(is_unsafe, "?").into() } else { name.into() }
+}
+
+/// Exactly `width` columns: padded, or cut with an ellipsis.
+pub fn fit(text: &str, width: usize, to_right: bool) -> String {
+    let mut text = text.to_owned();
+    if text.width() > width {
+        let mut used = 0;
+        let fits = |c: &char| {
+            used += c.width().unwrap_or(0);
+            used < width
+        };
+        text = text.chars().take_while(fits).chain((width > 0).then_some('…')).collect();
+    }
+    let padding = " ".repeat(width.saturating_sub(text.width()));
+    if to_right { padding + &text } else { text + &padding }
+}
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// `function (library)`, with whichever of them is known.
+pub fn location(object: Option<&str>, function: Option<&str>) -> String {
+    let object = object.map_or("generated code", file_name);
+    printable(&function.map_or_else(|| format!("({object})"), |function| format!("{function} ({object})")))
+        .into_owned()
+}
+
+pub fn hot(hot: &Hot) -> String {
+    location(hot.object.as_deref(), hot.function.as_deref())
+}
+
+/// The width of each cell of a stacked bar, widest first. Any wide share gets at least one cell.
+pub fn bar(usage: &Usage, cells: usize) -> Vec<Width> {
+    use Width::{Amx, Kernel, Scalar, Unknown, V128, V256, V512};
+    let (mut bar, mut so_far) = (Vec::with_capacity(cells), 0.0);
+    for width in [Amx, V512, V256, V128, Scalar, Kernel, Unknown] {
+        let share = usage.share(width).unwrap_or(0.0);
+        so_far += share;
+        let least = bar.len() + usize::from(width.is_wide() && share > 0.0);
+        bar.resize(((so_far * cells as f64).round() as usize).max(least).min(cells), width);
+    }
+    bar
+}
+
+/// A Unix time on the local clock, in a `strftime` format.
+pub fn local_time(time: f64, format: &str) -> String {
+    let zoned = jiff::Timestamp::from_second(time as i64)
+        .map(|time| time.to_zoned_datetime(jiff::tz::TimeZone::system()));
+    zoned.map_or_else(|_| "-".into(), |time| time.strftime(format).to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unknown_small_and_zero_look_different() {
+        let fractions = [None, Some(0.0), Some(0.0004), Some(0.456), Some(0.9996), Some(12.5)];
+        assert_eq!(fractions.map(percent), ["-", "0", "<0.1", "45.6", "100", "1250"]);
+    }
+
+    #[test]
+    fn any_name_fits_its_column_and_stays_text() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let alphabet = ['a', '漢', '\u{301}', '\x1b', '\n', '\u{9b}', '\u{202e}', '🦀'];
+        for _ in 0..2000 {
+            let name: String =
+                (0..random.usize(..12)).map(|_| alphabet[random.usize(..alphabet.len())]).collect();
+            let width = random.usize(..10);
+            let cell = fit(&printable(&name), width, random.bool());
+            assert!(
+                cell.width() == width && !cell.contains(['\x1b', '\n', '\u{9b}', '\u{202e}']),
+                "{name:?}"
+            );
+        }
+    }
+}

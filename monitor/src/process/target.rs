@@ -1,0 +1,47 @@
+//! A process that the user named by its PID.
+
+use anyhow::{Context, Result};
+use procfs::process::Process;
+
+/// Holds the process's /proc folder open, so a later process with the same PID is never taken for it.
+pub struct Target {
+    pub pid: u32,
+    folder: Process,
+}
+
+impl Target {
+    /// A thread's ID names its process, because top and htop show those too.
+    pub fn find(id: u32) -> Result<Self> {
+        let open = || {
+            let pid =
+                i32::try_from(id).ok().and_then(|id| status_field(&Process::new(id).ok()?, "Tgid:", 0))?;
+            Some(Self { pid, folder: Process::new(pid as i32).ok()? })
+        };
+        open().with_context(|| format!("no process has PID {id}: `ps -e` lists those that simdtop can see"))
+    }
+
+    pub fn is_running(&self) -> bool {
+        // A process whose first thread has ended looks like a zombie while the others run.
+        self.folder.stat().is_ok_and(|stat| !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1)
+    }
+
+    pub fn name(&self) -> Option<String> {
+        self.folder.stat().ok().map(|stat| stat.comm)
+    }
+
+    pub(super) fn cgroups(&self) -> Option<procfs::ProcessCGroups> {
+        self.folder.cgroups().ok()
+    }
+
+    pub fn uid(&self) -> Option<u32> {
+        status_field(&self.folder, "Uid:", 1)
+    }
+}
+
+/// procfs refuses a whole status file whose process name is not UTF-8.
+fn status_field(process: &Process, key: &str, index: usize) -> Option<u32> {
+    let mut bytes = Vec::new();
+    std::io::Read::read_to_end(&mut process.open_relative("status").ok()?, &mut bytes).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().nth(index)?.parse().ok()
+}

@@ -1,0 +1,29 @@
+//! User names. A lookup may go over the network, so keep it off the sampling path.
+
+use anyhow::{Context, Result};
+use foldhash::HashMap;
+use nix::unistd::User;
+use std::sync::Arc;
+
+#[derive(Default)]
+pub struct Users(HashMap<u32, Option<Arc<str>>>);
+
+impl Users {
+    pub fn name(&mut self, uid: u32) -> Option<Arc<str>> {
+        const MAX_REMEMBERED: usize = 65_536;
+        if self.0.len() >= MAX_REMEMBERED {
+            self.0.clear();
+        }
+        let look_up = || Some(User::from_uid(uid.into()).ok()??.name.into());
+        self.0.entry(uid).or_insert_with(look_up).clone()
+    }
+}
+
+/// A user's ID, from a name or a number.
+pub fn find_user(text: &str) -> Result<u32> {
+    let text = text.trim();
+    let by_name = User::from_name(text).ok().flatten().map(|user| user.uid.as_raw());
+    by_name
+        .or_else(|| text.parse().ok())
+        .context("no such user: give a name from `getent passwd`, or a number")
+}

@@ -1,0 +1,215 @@
+//! The screen's state, and what each key and update does to it.
+
+use crossterm::event::{KeyCode, KeyEvent};
+use ratatui::{
+    Frame,
+    layout::{Constraint, Layout},
+    text::{Line, Span, Text},
+};
+use std::sync::Arc;
+
+use super::{
+    header::{self, History},
+    help,
+    keys::{self, Action, Scope},
+    list::{Cursor, Step},
+    process::ProcessScreen,
+    style::{FAINT, TITLE},
+    table::Table,
+};
+use crate::{
+    model::{Grouping, RowId, Snapshot},
+    output::{View, words::printable},
+    pipeline::{Command, Update},
+};
+
+/// What the loop must do after an event.
+pub enum Effect {
+    None,
+    Send(Command),
+    Redraw,
+    Suspend,
+    Quit,
+}
+
+#[derive(Default)]
+pub struct App {
+    pub snapshots_seen: u64,
+    latest: Option<Arc<Snapshot>>,
+    history: History,
+    /// What is shown while paused.
+    frozen: Option<(Arc<Snapshot>, History)>,
+    table: Table,
+    process: Option<ProcessScreen>,
+    help: Option<Cursor>,
+    typing_filter: bool,
+}
+
+impl App {
+    pub fn new(view: View) -> Self {
+        Self { table: Table::new(view), ..Self::default() }
+    }
+
+    fn shown(&self) -> Option<Arc<Snapshot>> {
+        self.frozen.as_ref().map(|(snapshot, _)| snapshot).or(self.latest.as_ref()).cloned()
+    }
+
+    fn scope(&self) -> Scope {
+        if self.process.is_some() { Scope::Process } else { Scope::Table }
+    }
+
+    pub fn update(&mut self, update: Update) -> Effect {
+        match update {
+            Update::Snapshot(snapshot) => {
+                self.snapshots_seen += 1;
+                self.history.push(&snapshot.system);
+                self.latest = Some(snapshot);
+            }
+            Update::Profile(id, profile) => {
+                let is_wanted = |screen: &&mut ProcessScreen| {
+                    screen.process.id == id && (self.frozen.is_none() || screen.profile.is_none())
+                };
+                if let Some(screen) = self.process.as_mut().filter(is_wanted) {
+                    screen.profile = Some(profile);
+                }
+            }
+        }
+        Effect::None
+    }
+
+    pub fn press(&mut self, key: KeyEvent) -> Effect {
+        let key = keys::code(key);
+        if self.typing_filter && self.edit_filter(key) {
+            return Effect::None;
+        }
+        let scope = if self.help.is_some() { Scope::Everywhere } else { self.scope() };
+        keys::action(scope, key).map_or(Effect::None, |action| self.act(action))
+    }
+
+    /// False for a key that keeps its usual meaning.
+    fn edit_filter(&mut self, key: KeyCode) -> bool {
+        match key {
+            KeyCode::Char(letter) if !letter.is_control() => self.table.filter.push(letter),
+            KeyCode::Backspace | KeyCode::Char('\x08') => drop(self.table.filter.pop()),
+            KeyCode::Enter => self.typing_filter = false,
+            KeyCode::Esc => (self.typing_filter, self.table.filter) = (false, String::new()),
+            _ => return false,
+        }
+        true
+    }
+
+    fn act(&mut self, action: Action) -> Effect {
+        let table = &mut self.table;
+        match action {
+            Action::Move(step) => self.step(step),
+            Action::Open => return self.open(),
+            Action::Back => return self.back(),
+            Action::Filter => self.typing_filter = true,
+            Action::SortBy(column) => table.sort_by(column),
+            Action::SortNext => table.sort_by_neighbour(1),
+            Action::SortPrevious => table.sort_by_neighbour(-1),
+            Action::Invert => table.view.order.inverted ^= true,
+            Action::Group => {
+                table.within = None;
+                table.regroup(match table.view.grouping {
+                    Grouping::Process | Grouping::Thread => Grouping::Program,
+                    Grouping::Program => Grouping::User,
+                    Grouping::User => Grouping::Cgroup,
+                    Grouping::Cgroup => Grouping::Process,
+                });
+            }
+            Action::Threads if table.view.grouping == Grouping::Thread => table.regroup(Grouping::Process),
+            Action::Threads => table.regroup(Grouping::Thread),
+            Action::KernelThreads => table.hide_kernel_threads ^= true,
+            Action::Pause => {
+                self.frozen = self
+                    .latest
+                    .clone()
+                    .filter(|_| self.frozen.is_none())
+                    .map(|latest| (latest, self.history.clone()))
+            }
+            Action::Help => self.help = self.help.is_none().then(Cursor::default),
+            Action::Redraw => return Effect::Redraw,
+            Action::Suspend => return Effect::Suspend,
+            Action::Quit => return Effect::Quit,
+        }
+        Effect::None
+    }
+
+    fn step(&mut self, step: Step) {
+        match (&mut self.help, &mut self.process) {
+            (Some(cursor), _) | (None, Some(ProcessScreen { cursor, .. })) => cursor.step(step),
+            (None, None) => self.table.step(step),
+        }
+    }
+
+    fn open(&mut self) -> Effect {
+        let snapshot = self.shown();
+        let Some(row) = snapshot.as_deref().and_then(|snapshot| self.table.selected(snapshot)) else {
+            return Effect::None;
+        };
+        if let RowId::Group(key) = row.id {
+            self.table.within = Some((self.table.view.grouping, key));
+            self.table.regroup(Grouping::Process);
+            return Effect::None;
+        }
+        self.process = Some(ProcessScreen::new(row.process.clone()));
+        Effect::Send(Command::Focus(Some(row.process.id)))
+    }
+
+    fn back(&mut self) -> Effect {
+        if self.help.take().is_some() {
+        } else if self.process.take().is_some() {
+            return Effect::Send(Command::Focus(None));
+        } else if let Some((grouping, _)) = self.table.within.take() {
+            self.table.regroup(grouping);
+        } else {
+            self.table.filter.clear();
+        }
+        Effect::None
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame) {
+        let snapshot = self.shown();
+        let history = self.frozen.as_ref().map_or(&self.history, |(_, history)| history);
+        let header = match &snapshot {
+            Some(snapshot) => {
+                header::lines(snapshot, history, self.frozen.is_some(), frame.area().width.into())
+            }
+            None => vec![Line::from_iter([Span::styled("simdtop ", TITLE), "measuring…".into()])],
+        };
+        let heights = [Constraint::Length(header.len() as u16), Constraint::Fill(1), Constraint::Length(1)];
+        let [top, body, bottom] = Layout::vertical(heights).areas(frame.area());
+        frame.render_widget(Text::from(header), top);
+        frame.render_widget(self.footer(), bottom);
+        let scope = self.scope();
+        match (&mut self.help, &mut self.process, snapshot.as_deref()) {
+            (Some(cursor), _, snapshot) => cursor.scroll(frame, body, &help::lines(snapshot, scope)),
+            (None, Some(screen), Some(snapshot)) => screen.draw(frame, body, snapshot),
+            (None, None, Some(snapshot)) => self.table.draw(frame, body, snapshot),
+            (None, _, None) => {}
+        }
+    }
+
+    fn footer(&self) -> Line<'static> {
+        if self.help.is_some() {
+            return Line::styled("Up and Down scroll, Esc goes back", FAINT);
+        }
+        let filter = printable(&self.table.filter);
+        if self.typing_filter {
+            return Line::from_iter([
+                Span::styled(format!("Filter: {filter}▏"), TITLE),
+                Span::styled("  Enter keeps it, Esc clears it", FAINT),
+            ]);
+        }
+        let mut narrowed = Vec::new();
+        if self.scope() == Scope::Table {
+            narrowed.extend(self.table.within.as_ref().map(|(_, key)| format!("[in {}] ", printable(key))));
+            narrowed.extend((!filter.is_empty()).then(|| format!("[filter: {filter}] ")));
+            narrowed.extend(self.table.hide_kernel_threads.then(|| "[no kernel threads] ".to_owned()));
+        }
+        Line::from_iter(
+            [Span::styled(narrowed.concat(), TITLE)].into_iter().chain(help::footer(self.scope())),
+        )
+    }
+}

@@ -1,0 +1,56 @@
+//! The help screen and the footer.
+
+use ratatui::text::{Line, Span};
+
+use super::{
+    keys::{self, BINDINGS, Scope},
+    style::{SELECTED, TITLE},
+};
+use crate::{
+    model::{Grouping, Snapshot},
+    output::columns::Column,
+};
+
+fn entry(term: String, meaning: &str) -> Line<'static> {
+    Line::from_iter([Span::styled(format!("  {term:<15}"), TITLE), meaning.to_owned().into()])
+}
+
+pub fn lines(snapshot: Option<&Snapshot>, from: Scope) -> Vec<Line<'static>> {
+    let mut lines = Vec::new();
+    let notes = snapshot
+        .into_iter()
+        .flat_map(|snapshot| [snapshot.machine.limits.clone(), snapshot.health.problems()]);
+    let notes: Vec<_> = notes.flatten().map(|note| Line::raw(format!("  {note}"))).collect();
+    let keys = |scope: Scope| {
+        let bindings = BINDINGS.iter().filter(|binding| binding.scope == scope);
+        bindings
+            .map(|binding| entry(binding.key_names().collect::<Vec<_>>().join(" "), binding.help))
+            .collect()
+    };
+    let meaning = |column: Column| {
+        Some(Line::from_iter([
+            Span::styled(format!("  {:<7}", column.title(Grouping::Process)), TITLE),
+            column.help()?.into(),
+        ]))
+    };
+    let sections = [
+        ("On this machine", notes),
+        ("Keys on this screen", keys(from)),
+        ("Columns", Column::all().filter_map(meaning).collect()),
+        ("Keys everywhere", keys(Scope::Everywhere)),
+    ];
+    for (title, section) in sections.into_iter().filter(|(_, section)| !section.is_empty()) {
+        lines.push(Line::styled(title, TITLE.underlined()));
+        lines.extend(section);
+    }
+    lines
+}
+
+pub fn footer(scope: Scope) -> Line<'static> {
+    Line::from_iter(keys::in_scope(scope).filter(|binding| !binding.hint.is_empty()).flat_map(|binding| {
+        [
+            Span::styled(binding.key_names().next().unwrap_or_default(), SELECTED),
+            format!(" {} ", binding.hint).into(),
+        ]
+    }))
+}

@@ -1,0 +1,65 @@
+//! The screen: one loop owns the state, and draws it after each key, signal or update.
+
+mod app;
+mod header;
+mod help;
+mod keys;
+mod list;
+mod process;
+mod style;
+mod table;
+mod terminal;
+
+use anyhow::Result;
+use crossterm::event::{Event, EventStream, KeyEventKind};
+use futures_util::StreamExt;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{output::View, pipeline::Pipeline};
+use app::{App, Effect};
+use terminal::Terminal;
+
+/// Runs until the user quits, the pipeline ends, or `count` snapshots have been shown.
+pub async fn run(mut pipeline: Pipeline, view: View, count: Option<u64>) -> Result<()> {
+    use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+    // Signals that would otherwise end or stop us with the terminal still in raw mode.
+    let mut signals = Vec::new();
+    for number in [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP] {
+        signals.push((number, signal(SignalKind::from_raw(number))?));
+    }
+    let mut terminal = Terminal::enter()?;
+    let mut events = EventStream::new();
+    let mut app = App::new(view);
+    loop {
+        terminal.draw(|frame| app.draw(frame))?;
+        if count.is_some_and(|count| app.snapshots_seen >= count) {
+            return Ok(());
+        }
+        let any_signal = std::future::poll_fn(|context| {
+            let arrived = signals
+                .iter_mut()
+                .find_map(|(number, signal)| signal.poll_recv(context).is_ready().then_some(*number));
+            arrived.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
+        });
+        let effect = tokio::select! {
+            update = pipeline.next() => match update? {
+                Some(update) => app.update(update),
+                None => Effect::Quit,
+            },
+            event = events.next() => match event {
+                Some(Ok(Event::Key(key))) if key.kind != KeyEventKind::Release => app.press(key),
+                Some(Ok(_)) => Effect::None,
+                // The terminal is gone.
+                Some(Err(_)) | None => Effect::Quit,
+            },
+            number = any_signal => if number == SIGTSTP { Effect::Suspend } else { Effect::Quit },
+        };
+        match effect {
+            Effect::None => {}
+            Effect::Send(command) => pipeline.send(command),
+            Effect::Redraw => terminal.repaint()?,
+            Effect::Suspend => terminal.suspend()?,
+            Effect::Quit => return Ok(()),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Measures simdtop beside its peers, against its targets. docs/benchmarks.md has the methods.
+
+mod live;
+mod model;
+mod pty;
+
+use anyhow::Result;
+use simdtop_tests::Skip;
+use std::process::ExitCode;
+
+#[derive(Default)]
+pub struct Results {
+    missed: u32,
+}
+
+impl Results {
+    pub fn note(&mut self, what: &str, value: f64, unit: &str) {
+        println!("  {what:<62}{value:>10.3} {unit}");
+    }
+
+    pub fn at_most(&mut self, what: &str, value: f64, limit: f64, unit: &str) {
+        let met = value <= limit;
+        self.missed += u32::from(!met);
+        println!(
+            "  {what:<62}{value:>10.3} {unit:<4} at most {limit}: {}",
+            if met { "met" } else { "MISSED" }
+        );
+    }
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+type Benchmark = fn(&mut Results) -> Result<()>;
+
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("live view", live::beside_perf_top),
+    ("target slowdown", live::target_slowdown),
+    ("context switch", live::context_switch),
+    ("process churn", live::churn),
+    ("model", model::run),
+];
+
+fn main() -> Result<ExitCode> {
+    let filter = std::env::args().nth(1).unwrap_or_default();
+    let mut results = Results::default();
+    for (name, run) in BENCHMARKS.iter().filter(|(name, _)| name.contains(&filter)) {
+        println!("{name}");
+        match run(&mut results) {
+            Err(error) if error.is::<Skip>() => println!("  skipped: {error}"),
+            result => result?,
+        }
+    }
+    println!("{} targets missed", results.missed);
+    Ok(ExitCode::from(u8::from(results.missed > 0)))
+}

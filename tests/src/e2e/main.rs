@@ -1,0 +1,66 @@
+//! End-to-end tests of the real binary. They run one at a time, because they measure CPU time.
+
+use anyhow::Result;
+use clap::Parser;
+use simdtop_tests::Skip;
+use std::{io::Write, process::ExitCode, time::Instant};
+
+pub struct Test {
+    name: &'static str,
+    run: fn() -> Result<()>,
+}
+
+macro_rules! tests {
+    ($($test:ident),* $(,)?) => {
+        pub const TESTS: &[crate::Test] = &[$(crate::Test { name: concat!(module_path!(), "::", stringify!($test)), run: $test }),*];
+    };
+}
+
+mod batch;
+mod identity;
+mod real_programs;
+mod screen;
+mod widths;
+
+#[derive(Parser)]
+struct Arguments {
+    /// Add the slow suites
+    #[arg(long)]
+    full: bool,
+    /// Run only tests whose name holds this
+    filter: Option<String>,
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let mut suites = vec![widths::TESTS, identity::TESTS, batch::TESTS, screen::TESTS];
+    if arguments.full {
+        suites.extend([real_programs::TESTS]);
+    }
+    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
+    for test in suites
+        .into_iter()
+        .flatten()
+        .filter(|test| test.name.contains(arguments.filter.as_deref().unwrap_or("")))
+    {
+        print!("{} ... ", test.name.trim_start_matches("e2e::"));
+        let _ = std::io::stdout().flush();
+        let start = Instant::now();
+        match (test.run)() {
+            Ok(()) => {
+                passed += 1;
+                println!("ok ({:.1} s)", start.elapsed().as_secs_f64());
+            }
+            Err(error) if error.is::<Skip>() => {
+                skipped += 1;
+                println!("skipped: {error}");
+            }
+            Err(error) => {
+                failed += 1;
+                println!("FAILED: {error:#}");
+            }
+        }
+    }
+    println!("{passed} passed, {failed} failed, {skipped} skipped");
+    ExitCode::from(u8::from(failed > 0))
+}

@@ -1,0 +1,161 @@
+//! Finds, builds and runs programs.
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use std::{
+    io::{BufRead, BufReader, Write},
+    path::{Path, PathBuf},
+    process::{Child, ChildStdout, Command, Stdio},
+};
+
+/// A program that cargo built beside this one.
+pub fn built(name: &str) -> PathBuf {
+    std::env::current_exe().unwrap_or_default().with_file_name(name)
+}
+
+/// A file of this repository.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// `program` with arguments that are apart by spaces.
+pub fn command(program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(arguments.split_whitespace()).stdin(Stdio::null());
+    command
+}
+
+pub fn simdtop(arguments: &str) -> Command {
+    command(built("simdtop"), arguments)
+}
+
+pub fn workload(arguments: &str) -> Command {
+    command(built("workload"), arguments)
+}
+
+/// A shell script, in which `$simdtop` and `$workload` are the programs.
+pub fn shell(script: &str) -> Command {
+    let mut shell = command("sh", "-ec");
+    shell.arg(script).env("simdtop", built("simdtop")).env("workload", built("workload"));
+    shell
+}
+
+pub trait Run {
+    /// Its stdout. It must succeed.
+    fn text(&mut self) -> Result<String>;
+    /// Its stderr. It must end with this status.
+    fn fails_with(&mut self, status: i32) -> Result<String>;
+    fn start(&mut self) -> Result<Running>;
+
+    fn json(&mut self) -> Result<Value> {
+        let text = self.text()?;
+        serde_json::from_str(&text).with_context(|| format!("not JSON: {text}"))
+    }
+
+    fn json_lines(&mut self) -> Result<Vec<Value>> {
+        self.text()?
+            .lines()
+            .map(|line| serde_json::from_str(line).with_context(|| format!("not JSON: {line}")))
+            .collect()
+    }
+}
+
+impl Run for Command {
+    fn text(&mut self) -> Result<String> {
+        let output = self.output().with_context(|| format!("cannot run {self:?}"))?;
+        ensure!(
+            output.status.success(),
+            "{self:?}: {}: {}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    fn fails_with(&mut self, status: i32) -> Result<String> {
+        let output = self.output()?;
+        let errors = String::from_utf8_lossy(&output.stderr).into_owned();
+        ensure!(output.status.code() == Some(status), "{self:?}: {}: {errors}", output.status);
+        Ok(errors)
+    }
+
+    fn start(&mut self) -> Result<Running> {
+        let mut child = self
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("cannot run {self:?}"))?;
+        Ok(Running { stdout: child.stdout.take().map(BufReader::new), child })
+    }
+}
+
+/// A child that is killed when this is dropped.
+pub struct Running {
+    pub child: Child,
+    pub stdout: Option<BufReader<ChildStdout>>,
+}
+
+impl Running {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn line(&mut self) -> Result<String> {
+        Ok(self
+            .stdout
+            .as_mut()
+            .and_then(|stdout| stdout.lines().next())
+            .context("the program ended early")??)
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.child), signal)?)
+    }
+
+    /// Lets a workload that was given `--wait` go on.
+    pub fn go(&mut self) -> Result<()> {
+        Ok(writeln!(self.child.stdin.as_mut().context("no stdin")?)?)
+    }
+
+    /// A workload's last line, once it has exited.
+    pub fn report(&mut self) -> Result<Value> {
+        let report = serde_json::from_str(&self.line()?)?;
+        self.child.wait()?;
+        Ok(report)
+    }
+
+    pub fn cpu_s(&self) -> Result<f64> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call fills the value that it is given.
+        let read = unsafe {
+            libc::clock_getcpuclockid(self.pid() as i32, &mut clock) == 0
+                && libc::clock_gettime(clock, &mut time) == 0
+        };
+        ensure!(read, "cannot read the CPU time of {}", self.pid());
+        Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
+    }
+
+    /// A figure in kB from /proc/PID/status, in MB.
+    pub fn memory_mb(&self, field: &str) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
+        let value = status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.trim().strip_suffix(" kB"));
+        Ok(value.context("no such field")?.parse::<f64>()? * 1024.0 / 1e6)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The test kernels as a shared library.
+pub fn build_kernel_library(output: &Path) -> Result<()> {
+    crate::need_program("cc")?;
+    let flags = "-shared -Wa,-msyntax=intel,-mnaked-reg -Wl,-z,noexecstack -o";
+    command("cc", flags).arg(output).arg(source("tests/programs/kernels.s")).text().map(drop)
+}

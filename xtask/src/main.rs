@@ -1,0 +1,95 @@
+//! The project's chores: `cargo xtask --help` lists them.
+
+mod ebpf;
+mod tools;
+
+use anyhow::Result;
+use clap::Parser;
+use std::path::Path;
+use xshell::{Shell, cmd};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Build simdtop and run it, through sudo when needed
+    #[command(disable_help_flag = true)]
+    Run {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Run the tests, installing what they need
+    Test {
+        /// Add real programs, guests and other slow suites
+        #[arg(long)]
+        full: bool,
+        /// Run only the end-to-end tests whose name holds this
+        filter: Option<String>,
+    },
+    /// Check formatting and lints, of the kernel programs too
+    Lint,
+    /// Rebuild the committed BPF object, installing its toolchain
+    BuildEbpf {
+        /// Leave the committed object alone, and fail if it is out of date
+        #[arg(long)]
+        check: bool,
+    },
+    /// Measure simdtop beside its peers, against its targets
+    Bench {
+        /// Run only the benchmarks whose name holds this
+        filter: Option<String>,
+    },
+}
+
+fn main() -> Result<()> {
+    let sh = &Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    match Chore::parse() {
+        Chore::Run { arguments } => run(sh, &arguments),
+        Chore::Test { full, filter } => test(sh, full, filter),
+        Chore::Lint => lint(sh),
+        Chore::BuildEbpf { check } => ebpf::build(sh, check),
+        Chore::Bench { filter } => {
+            tools::for_full_tests(sh)?;
+            run_suite(sh, "bench", filter.into_iter().collect())
+        }
+    }
+}
+
+fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
+    use std::os::unix::process::CommandExt;
+    cmd!(sh, "cargo build --release --locked").quiet().run()?;
+    let simdtop = tools::target_dir(sh).join("release/simdtop");
+    let sudo = tools::sudo();
+    let mut words = sudo.iter().map(Into::into).chain([simdtop.into_os_string()]);
+    let program = words.next().unwrap_or_default();
+    Err(std::process::Command::new(program).args(words).args(arguments).exec().into())
+}
+
+fn test(sh: &Shell, full: bool, filter: Option<String>) -> Result<()> {
+    ebpf::check_source_hash(sh)?;
+    tools::for_tests(sh)?;
+    if full {
+        tools::for_full_tests(sh)?;
+    }
+    if filter.is_none() {
+        cmd!(sh, "cargo test --locked --package simdtop").run()?;
+    }
+    run_suite(sh, "e2e", full.then(|| "--full".to_owned()).into_iter().chain(filter).collect())
+}
+
+/// Builds as the user, then runs one of the `tests` package's programs as root.
+fn run_suite(sh: &Shell, suite: &str, arguments: Vec<String>) -> Result<()> {
+    cmd!(sh, "cargo build --release --locked --package simdtop --package simdtop-tests").run()?;
+    let suite = tools::target_dir(sh).join("release").join(suite);
+    let path = format!("PATH={}", tools::search_path(sh)?);
+    let cache = format!("SIMDTOP_TOOLS={}", tools::cache_dir()?.display());
+    Ok(tools::as_root(sh, "env").args([path, cache]).arg(suite).args(arguments).quiet().run()?)
+}
+
+fn lint(sh: &Shell) -> Result<()> {
+    tools::apt(sh, &["shellcheck"])?;
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    ebpf::lint(sh)?;
+    Ok(cmd!(sh, "shellcheck .ci/run").run()?)
+}

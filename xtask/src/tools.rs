@@ -1,0 +1,83 @@
+//! Installs the outside programs that builds, tests and benchmarks need.
+
+use anyhow::{Context, Result, ensure};
+use std::{env, path::PathBuf};
+use xshell::{Cmd, Shell, cmd};
+
+pub fn target_dir(sh: &Shell) -> PathBuf {
+    sh.current_dir().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Tools live outside the checkout, so that `cargo clean` and a second clone keep them.
+pub fn cache_dir() -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    Ok(base.or_else(|| Some(env::home_dir()?.join(".cache"))).context("HOME is not set")?.join("simdtop"))
+}
+
+/// The search path with the cached tools in front.
+pub fn search_path(sh: &Shell) -> Result<String> {
+    let cache = cache_dir()?;
+    Ok(format!("{0}/python/bin:{0}/bin:{1}", cache.display(), sh.var("PATH")?))
+}
+
+pub fn sudo() -> Option<&'static str> {
+    (!rustix::process::geteuid().is_root()).then_some("sudo")
+}
+
+pub fn as_root<'a>(sh: &'a Shell, program: &str) -> Cmd<'a> {
+    match sudo() {
+        Some(sudo) => sh.cmd(sudo).arg(program),
+        None => sh.cmd(program),
+    }
+}
+
+pub fn has(sh: &Shell, program: &str) -> bool {
+    let script = r#"command -v "$0""#;
+    cmd!(sh, "sh -c {script} {program}").quiet().ignore_stdout().run().is_ok()
+}
+
+/// Installs the Debian packages that are missing. Elsewhere it names them, and tests that lack a
+/// program are skipped.
+pub fn apt(sh: &Shell, packages: &[&str]) -> Result<()> {
+    if !has(sh, "apt-get") {
+        eprintln!("no apt-get here: install your system's equivalent of {}", packages.join(", "));
+        return Ok(());
+    }
+    let installed = |package: &&str| {
+        let format = "${db:Status-Status}";
+        let status = cmd!(sh, "dpkg-query --show --showformat {format} {package}").ignore_stderr().read();
+        status.is_ok_and(|status| status == "installed")
+    };
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !installed(package)).collect();
+    if !missing.is_empty() {
+        as_root(sh, "apt-get").args(["update", "-qq"]).run()?;
+        as_root(sh, "env")
+            .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qqy", "--no-install-recommends"])
+            .args(missing)
+            .run()?;
+    }
+    Ok(())
+}
+
+/// Installs one conda-forge package, without its dependencies, into a folder of its own.
+pub fn conda(sh: &Shell, package: &str) -> Result<PathBuf> {
+    let prefix = cache_dir()?.join(package.replace('=', "-"));
+    if !prefix.exists() {
+        ensure!(has(sh, "micromamba"), "{package} comes from conda-forge: install micromamba first");
+        cmd!(sh, "micromamba create --quiet -y -p {prefix} --no-deps -c conda-forge {package}").run()?;
+    }
+    Ok(prefix)
+}
+
+pub fn for_tests(sh: &Shell) -> Result<()> {
+    apt(sh, &["binutils", "gcc", "tmux", "util-linux"])
+}
+
+pub fn for_full_tests(sh: &Shell) -> Result<()> {
+    apt(sh, &["default-jdk-headless", "linux-perf", "openssl", "python3-venv", "x264"])?;
+    let python = cache_dir()?.join("python");
+    if !python.exists() {
+        cmd!(sh, "python3 -m venv {python}").run()?;
+    }
+    Ok(cmd!(sh, "{python}/bin/pip install --quiet numpy").run()?)
+}
