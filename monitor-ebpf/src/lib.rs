@@ -55,6 +55,8 @@ pub struct Config {
     pub ring_mask: u32,
     /// User space is woken only once a ring holds this much.
     pub wake_bytes: u32,
+    /// Slots in each half of the table of threads. A power of two.
+    pub table_size: u32,
 }
 
 /// Who ran. Every record carries it, so a process that has already exited still has a name.
@@ -124,6 +126,16 @@ pub struct Totals {
     pub runtime_ns: u64,
 }
 
+/// A place in the table of threads. Its size divides a page.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Slot {
+    /// The task's address, which stays its own until its last switch; its ID does not. Zero when free.
+    pub owner: u64,
+    pub totals: Totals,
+    padding: [u8; 128 - 8 - size_of::<Totals>()],
+}
+
 /// Records that one CPU could not deliver.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -146,8 +158,8 @@ pub struct Cpu {
     pub charged_ns: u64,
     /// Zero until the first flush, so isolated CPUs return at once.
     pub watched: u32,
-    /// Which of the two tables of threads takes totals, while user space empties the other.
-    pub table: u32,
+    /// The half of the table of threads that takes totals.
+    pub half: u32,
     /// Set while a program updates this state, because a sample can interrupt it.
     pub busy: u32,
     pub reserved: u32,

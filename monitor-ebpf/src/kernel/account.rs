@@ -2,27 +2,17 @@
 
 use aya_ebpf::{
     helpers::bpf_ktime_get_ns,
-    macros::{map, raw_tracepoint},
-    maps::{HashMap, PerCpuArray},
-    programs::RawTracePointContext,
+    macros::{btf_tracepoint, map, raw_tracepoint},
+    maps::PerCpuArray,
+    programs::{BtfTracePointContext, RawTracePointContext},
 };
 use core::sync::atomic::{Ordering, compiler_fence};
 use simdtop_ebpf::{Cpu, Totals, kind};
 
-use crate::{
-    rings,
-    task::{Current, probe},
-};
+use crate::{rings, table, task::Thread};
 
 #[map]
 static CPUS: PerCpuArray<Cpu> = PerCpuArray::with_max_entries(1, 0);
-
-// Keyed by the task's address, which stays its own until its last switch; its ID does not.
-// The loader sizes them.
-#[map]
-static THREADS_0: HashMap<u64, Totals> = HashMap::with_max_entries(1, 0);
-#[map]
-static THREADS_1: HashMap<u64, Totals> = HashMap::with_max_entries(1, 0);
 
 #[inline(always)]
 pub fn this_cpu() -> Option<&'static mut Cpu> {
@@ -42,7 +32,7 @@ fn exclusively(cpu: &mut Cpu, update: impl FnOnce(&mut Cpu)) {
     unsafe { core::ptr::write_volatile(&mut cpu.busy, 0) };
 }
 
-#[inline(always)]
+#[inline(never)]
 fn send(cpu: &mut Cpu, totals: &Totals) {
     let ring = rings::for_this_cpu();
     if ring.output::<Totals>(totals, rings::wake_flag(ring)).is_err() {
@@ -50,26 +40,24 @@ fn send(cpu: &mut Cpu, totals: &Totals) {
     }
 }
 
-#[inline(always)]
-fn empty_totals(current: Current) -> Totals {
-    let mut totals = Totals { kind: kind::TOTALS, ..Totals::default() };
+#[inline(never)]
+fn reset(totals: &mut Totals, current: Thread) {
+    *totals = Totals { kind: kind::TOTALS, ..Totals::default() };
     current.describe(&mut totals.task);
-    totals
 }
 
-/// The clock that slices are measured on. Under lockdown the next task's own account cannot be
-/// read at a switch, so wall time stands in.
 #[inline(always)]
-fn slice_clock(runtime_ns: impl FnOnce() -> u64) -> u64 {
-    // SAFETY: the helper takes no arguments.
-    if config!(kernel_reads) == 0 { unsafe { bpf_ktime_get_ns() } } else { runtime_ns() }
+fn empty_totals(current: Thread) -> Totals {
+    let mut totals = Totals::default();
+    reset(&mut totals, current);
+    totals
 }
 
 /// Charges the running task for the time since it was last charged.
 #[inline(always)]
-pub fn charge(cpu: &mut Cpu, current: Current, dead: bool) {
+pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool) {
     let key = current.address();
-    let now = slice_clock(|| current.runtime_ns());
+    let now = current.runtime_ns();
     let known = cpu.task == key;
     let slice_ns = now.saturating_sub(cpu.charged_ns);
     (cpu.task, cpu.charged_ns) = (key, now);
@@ -80,53 +68,53 @@ pub fn charge(cpu: &mut Cpu, current: Current, dead: bool) {
         totals.runtime_ns += slice_ns;
         totals.process_ended = u32::from(dead && current.process_ended());
     };
-    let table = if cpu.table == 0 { &THREADS_0 } else { &THREADS_1 };
-    // SAFETY: a map value that only its own task writes, and that task is on this CPU.
-    if let Some(totals) = table.get_ptr_mut(key).map(|totals| unsafe { &mut *totals }) {
-        let same_program = totals.task.exec_id == current.exec_id();
-        if same_program {
-            add(totals);
-            if !dead {
-                return;
+    let slot = match table::find(cpu.half, current) {
+        Some(slot) if current.is(&slot.totals.task) => Some(slot),
+        found => {
+            if let Some(before_exec) = &found {
+                send(cpu, &before_exec.totals);
             }
+            let mut slot = found.or_else(|| table::claim(cpu.half, current));
+            if let Some(slot) = &mut slot {
+                reset(&mut slot.totals, current);
+            }
+            slot
         }
-        // Sent at once, so that short-lived processes do not fill the table.
-        send(cpu, totals);
-        let _ = table.remove(key);
-        if same_program {
-            return;
-        }
-    }
-    let mut totals = empty_totals(current);
-    add(&mut totals);
-    if dead {
-        send(cpu, &totals);
-    } else if table.insert(key, &totals, 0).is_err() {
+    };
+    let Some(slot) = slot else {
+        let mut totals = empty_totals(current);
+        add(&mut totals);
         cpu.losses.table_full += 1;
-        send(cpu, &totals);
+        return send(cpu, &totals);
+    };
+    add(&mut slot.totals);
+    if dead {
+        // Sent at once, so that short-lived processes do not fill the table.
+        send(cpu, &slot.totals);
+        compiler_fence(Ordering::SeqCst);
+        slot.owner = 0;
     }
 }
 
-#[raw_tracepoint]
-pub fn on_switch(ctx: RawTracePointContext) -> i32 {
+#[btf_tracepoint(function = "sched_switch")]
+pub fn on_switch(ctx: BtfTracePointContext) -> i32 {
     let Some(cpu) = this_cpu().filter(|cpu| cpu.watched != 0) else { return 0 };
     exclusively(cpu, |cpu| {
-        let previous = Current::get();
+        let (previous, next) = (Thread::argument(&ctx, 1), Thread::argument(&ctx, 2));
         charge(cpu, previous, previous.is_dead());
-        cpu.task = ctx.arg(2);
-        cpu.charged_ns = slice_clock(|| probe(cpu.task, config!(layout.task_runtime).into()));
+        (cpu.task, cpu.charged_ns) = (next.address(), next.runtime_ns());
     });
     0
 }
 
 /// Run by simdtop on each CPU as an interval ends: charges the task that is still running, and
-/// moves on to the table that the argument names.
+/// moves on to the half of the table that the argument names.
 #[raw_tracepoint]
 pub fn flush(ctx: RawTracePointContext) -> i32 {
     let Some(cpu) = this_cpu() else { return 0 };
     exclusively(cpu, |cpu| {
-        charge(cpu, Current::get(), false);
-        cpu.table = ctx.arg::<u64>(0) as u32;
+        charge(cpu, Thread::current(), false);
+        cpu.half = ctx.arg::<u64>(0) as u32;
         cpu.watched = 1;
         // SAFETY: the helper takes no arguments.
         cpu.flushed_ns = unsafe { bpf_ktime_get_ns() };
@@ -139,7 +127,7 @@ pub fn flush(ctx: RawTracePointContext) -> i32 {
 #[raw_tracepoint]
 pub fn on_exit(_: RawTracePointContext) -> i32 {
     if let Some(cpu) = this_cpu().filter(|cpu| cpu.watched != 0) {
-        send(cpu, &empty_totals(Current::get()));
+        send(cpu, &empty_totals(Thread::current()));
     }
     0
 }

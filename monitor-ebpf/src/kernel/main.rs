@@ -1,12 +1,15 @@
 //! simdtop's kernel programs. docs/architecture.md says how they fit together.
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "core has no compare-and-swap for the BPF target")]
 
 #[macro_use]
 mod config;
 mod account;
 mod rings;
 mod sample;
+mod table;
 mod task;
 
 #[unsafe(link_section = "license")]

@@ -3,14 +3,14 @@
 use aya_ebpf::{helpers::generated::bpf_probe_read_user, macros::perf_event, programs::PerfEventContext};
 use simdtop_ebpf::{CODE_BYTES, Sample, kind};
 
-use crate::{account, rings, task::Current};
+use crate::{account, rings, task::Thread};
 
 const PAGE: u64 = 4096;
 const USER_32_BIT_CS: u64 = 0x23;
 
 #[perf_event]
 pub fn on_sample(ctx: PerfEventContext) -> u32 {
-    let current = Current::get();
+    let current = Thread::current();
     let Some(cpu) = account::this_cpu().filter(|_| !current.is_idle()) else { return 0 };
     // A task that is never switched out would otherwise be charged after its exec, to the wrong program.
     if cpu.watched != 0 && cpu.busy == 0 {

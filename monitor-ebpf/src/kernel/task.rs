@@ -1,10 +1,10 @@
-//! Reads the running task's identity.
+//! Reads a task's identity and accounts.
 
 use aya_ebpf::{
     helpers::{bpf_get_current_task_btf, bpf_ktime_get_ns, bpf_probe_read_kernel},
     macros::{map, raw_tracepoint},
     maps::Array,
-    programs::RawTracePointContext,
+    programs::{BtfTracePointContext, RawTracePointContext},
 };
 use aya_log_ebpf::debug;
 use simdtop_ebpf::{PidNamespace, Task};
@@ -39,15 +39,20 @@ pub fn probe<T: Default>(address: u64, offset: u64) -> T {
     unsafe { bpf_probe_read_kernel(address.wrapping_add(offset) as *const T) }.unwrap_or_default()
 }
 
-/// The task on this CPU.
+/// A `task_struct`.
 #[derive(Clone, Copy)]
-pub struct Current(Typed);
+pub struct Thread(Typed);
 
-impl Current {
+impl Thread {
     #[inline(always)]
-    pub fn get() -> Self {
+    pub fn current() -> Self {
         // SAFETY: the helper takes no arguments.
         Self(Typed(unsafe { bpf_get_current_task_btf() }.cast()))
+    }
+
+    #[inline(always)]
+    pub fn argument(ctx: &BtfTracePointContext, index: usize) -> Self {
+        Self(Typed(ctx.arg(index)))
     }
 
     #[inline(always)]
@@ -56,8 +61,13 @@ impl Current {
     }
 
     #[inline(always)]
+    pub fn root_tid(self) -> u32 {
+        self.0.read(config!(layout.task_pid))
+    }
+
+    #[inline(always)]
     pub fn is_idle(self) -> bool {
-        self.0.read::<u32>(config!(layout.task_pid)) == 0
+        self.root_tid() == 0
     }
 
     #[inline(always)]
@@ -76,8 +86,14 @@ impl Current {
     }
 
     #[inline(always)]
-    pub fn exec_id(self) -> u32 {
+    fn exec_id(self) -> u32 {
         self.0.read(config!(layout.task_exec_id))
+    }
+
+    /// Still the thread and the program that `task` describes.
+    #[inline(always)]
+    pub fn is(self, task: &Task) -> bool {
+        task.exec_id == self.exec_id() && task.root_tid == self.root_tid()
     }
 
     #[inline(always)]
@@ -90,7 +106,7 @@ impl Current {
         out.cgroup_id = self.cgroup_id();
         out.exec_id = self.exec_id();
         out.root_pid = task.read(config!(layout.task_tgid));
-        out.root_tid = task.read(config!(layout.task_pid));
+        out.root_tid = self.root_tid();
         out.uid = task.follow(config!(layout.task_cred)).read(config!(layout.cred_euid));
         out.flags = task.read(config!(layout.task_flags));
         out.reserved = 0;
@@ -151,7 +167,7 @@ fn visible_pid(task: Typed) -> u32 {
 #[raw_tracepoint]
 pub fn find_namespace(ctx: RawTracePointContext) -> i32 {
     let Some(ours) = PID_NAMESPACE.get_ptr_mut(0) else { return 0 };
-    let (pid, own_level) = pid_and_level(Current::get().0);
+    let (pid, own_level) = pid_and_level(Thread::current().0);
     let level = own_level.saturating_sub(ctx.arg(0));
     let address = probe(upid(pid, level), config!(layout.upid_namespace).into());
     // SAFETY: a map value; no other program is attached yet.

@@ -3,7 +3,7 @@
 mod programs;
 mod rate;
 mod sampler;
-mod syscalls;
+mod table;
 
 use anyhow::{Context, Result, ensure};
 use rustix::event::epoll;
@@ -55,7 +55,7 @@ fn wanted_cpus(chosen: Option<&CpuSet>, online: &CpuSet) -> CpuSet {
 
 /// Adds the likely cause and the remedy to a refusal by the kernel.
 fn refused(error: anyhow::Error) -> anyhow::Error {
-    log::debug!("{error:?}");
+    log::info!("{error:?}");
     anyhow::anyhow!("{error}: {}. {}", error.root_cause(), host::access::explain_refusal())
 }
 
@@ -70,8 +70,8 @@ impl Capture {
         let cpus = wanted_cpus(settings.cpus.as_ref(), &online);
         ensure!(!cpus.0.is_empty(), "none of the CPUs to watch is online: choose among {online} with --cpus");
         let rate_hz = rate::choose(settings.rate_hz, cpus.0.len());
-        let layout = host::kernel_layout(&settings.cgroups)?;
-        let programs = Programs::load(layout, &settings.cgroups, cpus.0.len(), rate_hz)?;
+
+        let programs = Programs::load(&settings.cgroups, cpus.0.len(), rate_hz)?;
         let mut capture = Self {
             samplers: BTreeMap::new(),
             side_band: SideBand::new(),
@@ -94,12 +94,6 @@ impl Capture {
 
     pub fn machine(&self) -> Machine {
         let mut limits = Vec::new();
-        if host::access::lockdown_hides_kernel() {
-            limits.push(
-                "Kernel lockdown=confidentiality: CPU time is wall time on the CPU, stolen time included"
-                    .into(),
-            );
-        }
         if !crate::process::in_root_pid_namespace() {
             limits.push("Processes outside this PID namespace count for the system, but have no row".into());
         }

@@ -2,25 +2,25 @@
 
 use anyhow::{Context, Result, ensure};
 use aya::{
-    Ebpf, EbpfLoader, RawTracePointRunOptions, TestRun,
-    maps::{Map, MapData, PerCpuArray, RingBuf},
-    programs::{PerfEvent, RawTracePoint},
+    Btf, Ebpf, EbpfLoader, Endianness, RawTracePointRunOptions, TestRun,
+    maps::{MapData, PerCpuArray, RingBuf},
+    programs::{BtfTracePoint, PerfEvent, RawTracePoint},
 };
 use aya_log::EbpfLogger;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use simdtop_ebpf::{Config, Cpu, Layout, MAX_RINGS, Sample, Totals, kind};
+use simdtop_ebpf::{Config, Cpu, MAX_RINGS, Sample, kind};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use super::{Record, refused, syscalls};
+use super::{Record, refused, table::ThreadTable};
 use crate::{
-    host::{self, CgroupVersion},
+    host::{self, CgroupVersion, KernelTypes},
     process,
 };
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/simdtop.bpf.o");
 
 const RING_NAMES: [&str; MAX_RINGS as usize] = ["RING_0", "RING_1", "RING_2", "RING_3"];
-const TABLE_NAMES: [&str; 2] = ["THREADS_0", "THREADS_1"];
+
 const CPUS_PER_RING: usize = 16;
 
 /// `Cpu` as aya wants to read it.
@@ -30,8 +30,7 @@ pub struct Programs {
     ebpf: Ebpf,
     rings: Vec<RingBuf<MapData>>,
     cpus: PerCpuArray<MapData, CpuWords>,
-    /// The table of threads that the kernel is filling.
-    table: usize,
+    table: ThreadTable,
     log: EbpfLogger<&'static dyn log::Log>,
 }
 
@@ -48,29 +47,31 @@ fn loader_without_kernel_btf<'a>() -> Result<EbpfLoader<'a>> {
 
 impl Programs {
     /// Call it before starting any thread.
-    pub fn load(layout: Layout, cgroups: &CgroupVersion, cpu_count: usize, rate_hz: u32) -> Result<Self> {
+    pub fn load(cgroups: &CgroupVersion, cpu_count: usize, rate_hz: u32) -> Result<Self> {
         let ring_count = cpu_count.div_ceil(CPUS_PER_RING).next_power_of_two().min(RING_NAMES.len());
         // Room for half a second of samples.
         let bytes_a_second = cpu_count * rate_hz as usize * size_of::<Sample>() / ring_count;
         let ring_bytes = (bytes_a_second / 2).next_power_of_two().clamp(512 << 10, 4 << 20) as u32;
+        let kernel = host::kernel_types(cgroups)?;
         let config = Config {
-            layout,
+            layout: kernel.layout,
             kernel_reads: (!host::access::lockdown_hides_kernel()).into(),
             nested_pids: (!process::in_root_pid_namespace()).into(),
             cgroup_v1: (*cgroups != CgroupVersion::Two).into(),
             ring_mask: ring_count as u32 - 1,
             wake_bytes: ring_bytes / 4,
+            table_size: (cpu_count * 512).next_power_of_two().clamp(16_384, 131_072) as u32,
         };
         ensure!(
             config.kernel_reads != 0 || config.nested_pids == 0,
             "kernel lockdown=confidentiality hides the PIDs of this PID namespace: \
              run simdtop in the host's (hostPID), or boot with lockdown=integrity"
         );
-        let table_size = (cpu_count * 512).clamp(16_384, 131_072) as u32;
-        Self::attach(&config, ring_bytes, table_size).map_err(refused)
+
+        Self::attach(&config, &kernel, ring_bytes).map_err(refused)
     }
 
-    fn attach(config: &Config, ring_bytes: u32, table_size: u32) -> Result<Self> {
+    fn attach(config: &Config, kernel: &KernelTypes, ring_bytes: u32) -> Result<Self> {
         let ring_names = &RING_NAMES[..=config.ring_mask as usize];
         let log_level = log::max_level() as u8;
         let mut loader = loader_without_kernel_btf()?;
@@ -79,9 +80,7 @@ impl Programs {
         for name in ring_names {
             loader.map_max_entries(name, ring_bytes);
         }
-        for name in TABLE_NAMES {
-            loader.map_max_entries(name, table_size);
-        }
+        loader.map_max_entries("THREADS", 2 * config.table_size);
         let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
 
         if config.nested_pids != 0 {
@@ -92,7 +91,11 @@ impl Programs {
                 .context("cannot hook process exits")?;
         }
         load_raw(&mut ebpf, "flush")?;
-        load_raw(&mut ebpf, "on_switch")?.attach("sched_switch").context("cannot hook context switches")?;
+        let switch: &mut BtfTracePoint =
+            ebpf.program_mut("on_switch").context("no switch program")?.try_into()?;
+        let btf = Btf::parse(&kernel.switch_tracepoint, Endianness::Little)?;
+        switch.load("sched_switch", &btf).context("the kernel refused the BPF program on_switch")?;
+        switch.attach().context("cannot hook context switches")?;
         let sample: &mut PerfEvent =
             ebpf.program_mut("on_sample").context("no sample program")?.try_into()?;
         sample.load().context("the kernel refused the BPF program on_sample")?;
@@ -100,7 +103,8 @@ impl Programs {
         let log = EbpfLogger::init(&mut ebpf)?;
         let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("no map {name}"));
         let rings = ring_names.iter().map(|name| Ok(take(name)?.try_into()?)).collect::<Result<_>>()?;
-        Ok(Self { rings, cpus: take("CPUS")?.try_into()?, table: 0, log, ebpf })
+        let table = ThreadTable::new(take("THREADS")?, config.table_size)?;
+        Ok(Self { rings, cpus: take("CPUS")?.try_into()?, table, log, ebpf })
     }
 
     pub fn sample_program(&self) -> Result<BorrowedFd<'_>> {
@@ -118,25 +122,23 @@ impl Programs {
     /// Charges the task that is running on a CPU. The first call starts that CPU's accounts.
     pub fn flush(&self, cpu: u32) -> Result<()> {
         let program = self.ebpf.program("flush").context("no flush program")?.try_into()?;
-        run(program, self.table as u64, Some(cpu))
+        run(program, self.table.half().into(), Some(cpu))
             .with_context(|| format!("cannot run a BPF program on CPU {cpu}"))
     }
 
-    /// Moves each CPU on to the other table of threads, then empties the one that they have left.
+    /// Moves each CPU on to the other half of the table of threads, then empties the one that they have left.
     pub fn collect_totals(
         &mut self,
         cpus: impl Iterator<Item = u32>,
         sink: &mut impl FnMut(Record),
     ) -> Result<()> {
-        let filled = TABLE_NAMES[self.table];
-        self.table ^= 1;
+        self.table.switch_halves();
         for cpu in cpus {
             // It has just gone offline, which `Capture::health` reports.
             let _ = self.flush(cpu);
         }
-        let Some(Map::HashMap(table)) = self.ebpf.map(filled) else { anyhow::bail!("no map {filled}") };
-        // SAFETY: the kernel programs declare both tables as `HashMap<u64, Totals>`.
-        unsafe { syscalls::take_all::<Totals>(table.fd().as_fd(), |totals| sink(Record::Totals(totals))) }
+        self.table
+            .take_idle_half(|totals| sink(Record::Totals(totals)))
             .context("cannot read the table of threads")
     }
 

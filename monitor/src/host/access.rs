@@ -48,7 +48,7 @@ pub fn explain_refusal() -> String {
         )
     } else {
         "In a container or a confined service, allow the bpf and perf_event_open system calls. \
-         SIMDTOP_LOG=debug shows the kernel's own words"
+         SIMDTOP_LOG=info shows the kernel's own words"
             .into()
     }
 }

@@ -9,12 +9,15 @@ const MAX_NESTING: u32 = 16;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
+const TYPEDEF: u32 = 8;
 
 pub struct Btf<'a> {
     types: &'a [u8],
     strings: &'a [u8],
     /// Where each type starts in `types`. Type IDs count from 1.
     starts: Vec<u32>,
+    /// The indices of the kinds that are looked up by name. Most types are functions.
+    named: Vec<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,14 +63,17 @@ impl<'a> Btf<'a> {
         let section =
             |field| body.get(word(bytes, field)? as usize..)?.get(..word(bytes, field + 1)? as usize);
         let (types, strings) = (section(2)?, section(4)?);
-        let mut starts = Vec::new();
+        let (mut starts, mut named) = (Vec::new(), Vec::new());
         let mut start = 0;
         // A kind from a later kernel has no known size. The types before it are still of use.
         while let Some(found) = types.get(start..).and_then(Type::parse) {
+            if matches!(found.kind, STRUCT | ENUM | TYPEDEF) {
+                named.push(starts.len() as u32);
+            }
             starts.push(start as u32);
             start += 12 + found.members.len();
         }
-        Some(Self { types, strings, starts })
+        Some(Self { types, strings, starts, named })
     }
 
     /// The byte offset of a member, given as `struct.member.member`.
@@ -85,6 +91,12 @@ impl<'a> Btf<'a> {
         Some(self.find(STRUCT, name)?.size_or_type)
     }
 
+    /// Just enough BTF for a loader to find the ID of a typed tracepoint.
+    pub fn for_tracepoint(&self, tracepoint: &str) -> Option<Vec<u8>> {
+        let name = format!("btf_trace_{tracepoint}");
+        Some(lone_typedef(&name, self.find_id(TYPEDEF, &name)?))
+    }
+
     pub fn enumerator(&self, enumeration: &str, name: &str) -> Option<u32> {
         let mut values = self.find(ENUM, enumeration)?.members.chunks(8);
         word(values.find(|value| word(value, 0).is_some_and(|at| self.is_named(at, name)))?, 1)
@@ -95,16 +107,26 @@ impl<'a> Btf<'a> {
         rest.is_some_and(|rest| rest.first() == Some(&0))
     }
 
+    fn get(&self, id: u32) -> Option<Type<'a>> {
+        Type::parse(&self.types[*self.starts.get(id.checked_sub(1)? as usize)? as usize..])
+    }
+
+    fn find_id(&self, kind: u32, name: &str) -> Option<u32> {
+        let is_it = |id: &u32| {
+            self.get(*id).is_some_and(|found| found.kind == kind && self.is_named(found.name, name))
+        };
+        self.named.iter().map(|index| index + 1).find(is_it)
+    }
+
     fn find(&self, kind: u32, name: &str) -> Option<Type<'a>> {
-        let mut types = self.starts.iter().filter_map(|&start| Type::parse(&self.types[start as usize..]));
-        types.find(|found| found.kind == kind && self.is_named(found.name, name))
+        self.get(self.find_id(kind, name)?)
     }
 
     /// The type behind typedefs, qualifiers and tags.
     fn resolve(&self, mut id: u32) -> Option<Type<'a>> {
         for _ in 0..MAX_NESTING {
-            let found = Type::parse(&self.types[*self.starts.get(id.checked_sub(1)? as usize)? as usize..])?;
-            if !matches!(found.kind, 8..=11 | 18) {
+            let found = self.get(id)?;
+            if !matches!(found.kind, TYPEDEF..=11 | 18) {
                 return Some(found);
             }
             id = found.size_or_type;
@@ -130,6 +152,16 @@ impl<'a> Btf<'a> {
             }
         })
     }
+}
+
+/// BTF that holds only one typedef, under the ID that the kernel gave it, after unnamed pointers.
+fn lone_typedef(name: &str, id: u32) -> Vec<u8> {
+    const POINTER: u32 = 2;
+    let types =
+        [[0, POINTER << 24, 0].repeat(id.saturating_sub(1) as usize), vec![1, TYPEDEF << 24, 0]].concat();
+    let (length, strings) = (types.len() as u32 * 4, format!("\0{name}\0"));
+    let header = [1 << 16 | u32::from(MAGIC), 24, 0, length, length, strings.len() as u32];
+    [bytemuck::cast_slice(&header), bytemuck::cast_slice(&types), strings.as_bytes()].concat()
 }
 
 #[cfg(test)]

@@ -14,7 +14,14 @@ pub enum CgroupVersion {
     Two,
 }
 
-pub fn kernel_layout(cgroups: &CgroupVersion) -> Result<Layout> {
+/// What the loader needs of the kernel's BTF.
+pub struct KernelTypes {
+    pub layout: Layout,
+    /// BTF that names the `sched_switch` tracepoint and nothing else.
+    pub switch_tracepoint: Vec<u8>,
+}
+
+pub fn kernel_types(cgroups: &CgroupVersion) -> Result<KernelTypes> {
     let bytes = std::fs::read(BTF_PATH).map_err(|error| {
         anyhow!(
             "cannot read the kernel's type information (BTF) at {BTF_PATH}: {error}. \
@@ -63,5 +70,8 @@ pub fn kernel_layout(cgroups: &CgroupVersion) -> Result<Layout> {
             }
         };
     }
-    Ok(layout)
+    let switch_tracepoint = btf
+        .for_tracepoint("sched_switch")
+        .context("this kernel has no BPF tracepoints: boot one built with CONFIG_BPF_EVENTS=y")?;
+    Ok(KernelTypes { layout, switch_tracepoint })
 }

@@ -6,8 +6,8 @@ pub mod cpu;
 mod layout;
 mod own_cost;
 
-pub use layout::{CgroupVersion, kernel_layout};
-pub use own_cost::{CostMeter, OwnCost};
+pub use layout::{CgroupVersion, KernelTypes, kernel_types};
+pub use own_cost::{CostMeter, OwnCost, keep_memory_small};
 
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()

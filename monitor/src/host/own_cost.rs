@@ -13,6 +13,16 @@ pub struct CostMeter {
     cpu: Duration,
 }
 
+/// For commands that stay running. By default glibc keeps what start-up freed, and a heap for each thread.
+pub fn keep_memory_small() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only tune the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }

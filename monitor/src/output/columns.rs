@@ -81,7 +81,8 @@ impl Column {
         matches!(self, Self::Number | Self::Cpu | Self::Share(_))
     }
 
-    pub fn text(self, row: &Row, snapshot: &Snapshot, bar_cells: usize) -> String {
+    /// `room` is the column's width, where that is fixed.
+    pub fn text(self, row: &Row, snapshot: &Snapshot, room: Option<usize>) -> String {
         match self {
             Self::Number => row.number.to_string(),
             Self::User if row.one_user => printable(&row.process.user_name()).into_owned(),
@@ -89,10 +90,15 @@ impl Column {
             Self::Name => printable(&row.name).into_owned(),
             Self::Cpu => percent(Some(row.usage.cpu_s() / snapshot.interval_s)),
             Self::Share(width) => percent(row.usage.share(width)),
-            Self::Wide => {
-                words::bar(&row.usage, bar_cells).into_iter().map(|width| GLYPHS[width as usize]).collect()
-            }
-            Self::Hot => row.hot.as_deref().map(words::hot).unwrap_or_default(),
+            Self::Wide => words::bar(&row.usage, room.unwrap_or(10))
+                .into_iter()
+                .map(|width| GLYPHS[width as usize])
+                .collect(),
+            Self::Hot => row
+                .hot
+                .as_deref()
+                .map(|hot| words::hot_within(hot, room.unwrap_or(usize::MAX)))
+                .unwrap_or_default(),
         }
     }
 

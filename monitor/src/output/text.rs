@@ -13,8 +13,6 @@ use crate::{
     model::{Snapshot, Usage},
 };
 
-const BAR_CELLS: usize = 10;
-
 /// The CPU and the sampler.
 pub fn machine(snapshot: &Snapshot) -> String {
     let machine = &snapshot.machine;
@@ -47,10 +45,16 @@ pub fn shares(usage: &Usage) -> String {
 }
 
 /// Columns as wide as their widest cell. `to_right` marks those that hold numbers.
-pub fn write_table(out: &mut dyn Write, to_right: &[bool], lines: &[Vec<String>]) -> io::Result<()> {
-    let width =
-        |column: usize| lines.iter().filter_map(|cells| cells.get(column)).map(|cell| cell.width()).max();
-    let widths: Vec<_> = (0..to_right.len()).map(|column| width(column).unwrap_or(0)).collect();
+/// Each line is made twice rather than kept, because a busy host has very many.
+pub fn write_table(
+    out: &mut dyn Write,
+    to_right: &[bool],
+    lines: impl Iterator<Item = Vec<String>> + Clone,
+) -> io::Result<()> {
+    let mut widths = vec![0; to_right.len()];
+    for cells in lines.clone() {
+        widths.iter_mut().zip(cells).for_each(|(width, cell)| *width = cell.width().max(*width));
+    }
     for cells in lines {
         let cells =
             cells.iter().zip(&widths).zip(to_right).map(|((cell, &width), &right)| fit(cell, width, right));
@@ -70,10 +74,14 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot, view: View) -> io::Result
         writeln!(out, "Note: {problem}")?;
     }
     let columns: Vec<_> = Column::all().filter(|column| column.applies_to(view.grouping)).collect();
-    let mut lines = vec![columns.iter().map(|column| column.title(view.grouping).to_owned()).collect()];
-    for row in view.rows(&snapshot.processes) {
-        lines.push(columns.iter().map(|column| column.text(&row, snapshot, BAR_CELLS)).collect());
-    }
-    write_table(out, &columns.iter().map(|column| column.is_numeric()).collect::<Vec<_>>(), &lines)?;
+    let titles = columns.iter().map(|column| column.title(view.grouping).to_owned()).collect();
+    let rows = view.rows(&snapshot.processes);
+    let lines =
+        rows.iter().map(|row| columns.iter().map(|column| column.text(row, snapshot, None)).collect());
+    write_table(
+        out,
+        &columns.iter().map(|column| column.is_numeric()).collect::<Vec<_>>(),
+        std::iter::once(titles).chain(lines),
+    )?;
     writeln!(out)
 }

@@ -61,6 +61,17 @@ pub fn hot(hot: &Hot) -> String {
     location(hot.object.as_deref(), hot.function.as_deref())
 }
 
+/// As [`hot`], but where room is short the function gives way before the library does.
+pub fn hot_within(hot: &Hot, width: usize) -> String {
+    let whole = self::hot(hot);
+    let (Some(object), Some(function), true) = (&hot.object, &hot.function, whole.width() > width) else {
+        return whole;
+    };
+    let library = printable(file_name(object).split(['.', '-']).next().unwrap_or_default());
+    let library = fit(&library, library.width().min(width / 2 + 1), false);
+    format!("{} {library}", fit(&printable(function), width.saturating_sub(library.width() + 1), false))
+}
+
 /// The width of each cell of a stacked bar, widest first. Any wide share gets at least one cell.
 pub fn bar(usage: &Usage, cells: usize) -> Vec<Width> {
     use Width::{Amx, Kernel, Scalar, Unknown, V128, V256, V512};

@@ -43,6 +43,7 @@ struct Unnamed {
 }
 
 pub fn start(options: Options) -> Result<Pipeline> {
+    crate::host::keep_memory_small();
     let cgroups = options.selection.cgroups.version();
     let capture = Capture::start(Settings { rate_hz: options.rate_hz, cpus: options.cpus.clone(), cgroups })?;
     let started = Instant::now();

@@ -24,6 +24,9 @@ use crate::{
 /// Columns that hold nothing on this machine give way until the hot function has this much room.
 const HOT_ROOM: usize = 30;
 
+/// Shares from fewer samples than this are faint.
+const FEW_SAMPLES: u64 = 10;
+
 #[derive(Default)]
 pub struct Table {
     pub view: View,
@@ -223,9 +226,13 @@ impl<'a> Grid<'a> {
     pub fn line(&self, row: &Row) -> Line<'static> {
         let mut line = Line::default();
         for &(column, size) in &self.columns {
-            let text = column.text(row, self.snapshot, size);
+            let text = column.text(row, self.snapshot, Some(size));
             let style = match column {
-                Column::Share(width) if row.usage.share(width) > Some(0.0) => style::of_width(width),
+                Column::Share(width)
+                    if row.usage.share(width) > Some(0.0) && row.usage.samples >= FEW_SAMPLES =>
+                {
+                    style::of_width(width)
+                }
                 Column::Share(_) => FAINT,
                 Column::Name if row.process.exited && !self.view.grouping.joins_processes() => FAINT,
                 _ => Style::new(),
