@@ -10,12 +10,31 @@ pub const MAX_RINGS: u32 = 4;
 /// Code bytes in a sample.
 pub const CODE_BYTES: usize = 128;
 
+/// Counters that are charged to tasks. User space gives each index its meaning.
+pub const COUNTERS: usize = 8;
+/// Each CPU's perf events are the counters, then these.
+pub const APERF: u32 = COUNTERS as u32;
+pub const MPERF: u32 = APERF + 1;
+pub const EVENTS_PER_CPU: u32 = MPERF + 1;
+
+/// Parts of the register file, as bits of XSAVE's header.
+pub mod xfeature {
+    pub const YMM_UPPER: u32 = 1 << 2;
+    /// The upper halves of zmm0-15.
+    pub const ZMM_UPPER: u32 = 1 << 6;
+    /// zmm16-31.
+    pub const ZMM_HIGH: u32 = 1 << 7;
+    pub const AMX_TILES: u32 = 1 << 18;
+    pub const ALL: [u32; 4] = [YMM_UPPER, ZMM_UPPER, ZMM_HIGH, AMX_TILES];
+}
+
 /// Byte offsets of the kernel's struct members, from the running kernel's BTF.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Layout {
     pub task_state: u32,
     pub task_flags: u32,
+    pub task_priority: u32,
     pub task_pid: u32,
     pub task_tgid: u32,
     pub task_comm: u32,
@@ -39,6 +58,10 @@ pub struct Layout {
     pub css_cgroup: u32,
     pub cgroup_node: u32,
     pub node_id: u32,
+    /// Zero before Linux 5.16, where `fpu` holds the saved registers itself.
+    pub fpu_fpstate: u32,
+    pub fpu_xfeatures: u32,
+    pub regs_system_call: u32,
 }
 
 /// Fixed before loading, so the verifier drops the code that a setting turns off.
@@ -57,6 +80,18 @@ pub struct Config {
     pub wake_bytes: u32,
     /// Slots in each half of the table of threads. A power of two.
     pub table_size: u32,
+    /// The [`xfeature`] bits that this CPU tracks.
+    pub tracked_features: u32,
+    /// A bit for each counter that is open.
+    pub counters: u32,
+    /// Zero where reads are too slow for each switch: samples alone then charge the counters.
+    pub count_at_switches: u32,
+    /// The rate of MPERF; zero without APERF and MPERF.
+    pub tsc_khz: u32,
+    /// One sample in this many times a multiply chain; zero for none.
+    pub chain_every: u32,
+    /// Non-zero when samples come by cycles, so their weight must be measured: the most that one can weigh.
+    pub max_weight_ns: u32,
 }
 
 /// Who ran. Every record carries it, so a process that has already exited still has a name.
@@ -78,7 +113,7 @@ pub struct Task {
     pub uid: u32,
     /// The kernel's `PF_*` bits.
     pub flags: u32,
-    pub reserved: u32,
+    pub cpu: u32,
     pub process_name: [u8; 16],
     pub thread_name: [u8; 16],
 }
@@ -105,6 +140,8 @@ pub struct Sample {
     pub ip: u64,
     /// The CPU time that this sample stands for.
     pub weight_ns: u64,
+    /// The core's clock; zero when it was not measured.
+    pub clock_khz: u64,
     pub task: Task,
     pub code: [u8; CODE_BYTES],
 }
@@ -113,6 +150,8 @@ impl Sample {
     pub const KERNEL_MODE: u16 = 1;
     pub const MODE_32_BIT: u16 = 2;
     pub const HAS_CODE: u16 = 4;
+    /// The PMU gave the address of the instruction itself, not of a later one.
+    pub const EXACT: u16 = 8;
 }
 
 /// What one thread used since its totals last reached user space.
@@ -124,6 +163,23 @@ pub struct Totals {
     pub process_ended: u32,
     pub task: Task,
     pub runtime_ns: u64,
+    pub counts: [u64; COUNTERS],
+    /// A bit for each counter that was not running for all of this time.
+    pub missing: u32,
+    pub state: State,
+}
+
+/// How many of a thread's context switches found its registers in each state.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct State {
+    pub readings: u32,
+    /// In the order of [`xfeature::ALL`].
+    pub in_use: [u32; 4],
+    /// Dirty uppers in a system call, which is always made from narrow code.
+    pub dirty_in_call: u32,
+    /// Dirty uppers at a preemption, which comes at a random moment, as a sample does.
+    pub dirty_preempted: u32,
 }
 
 /// A place in the table of threads. Its size divides a page.
@@ -133,7 +189,7 @@ pub struct Slot {
     /// The task's address, which stays its own until its last switch; its ID does not. Zero when free.
     pub owner: u64,
     pub totals: Totals,
-    padding: [u8; 128 - 8 - size_of::<Totals>()],
+    padding: [u8; 256 - 8 - size_of::<Totals>()],
 }
 
 /// Records that one CPU could not deliver.
@@ -146,7 +202,7 @@ pub struct Losses {
     pub table_full: u64,
 }
 
-/// The state of one CPU. User space reads `losses` and `flushed_ns`.
+/// The state of one CPU.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Cpu {
@@ -162,7 +218,32 @@ pub struct Cpu {
     pub half: u32,
     /// Set while a program updates this state, because a sample can interrupt it.
     pub busy: u32,
-    pub reserved: u32,
+    /// Samples since the last context switch.
+    pub samples_in_slice: u32,
+    /// Non-zero when the last sample found a task that ordinary threads can preempt.
+    pub preemptible: u32,
+    pub chain_countdown: u32,
+    /// Bits of counters whose last read failed, and of those whose `deltas` mean nothing.
+    pub unread: u32,
+    pub missing: u32,
+    pub readings: [u64; COUNTERS],
+    pub deltas: [u64; COUNTERS],
+    /// What tasks have used here since the last flush, and in the interval that it ended.
+    pub used: CpuTotals,
+    pub flushed: CpuTotals,
+    pub aperf: u64,
+    pub mperf: u64,
+    /// The last sample's time, moved on by the idle time since.
+    pub weight_from_ns: u64,
+    pub idle_since_ns: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct CpuTotals {
+    pub runtime_ns: u64,
+    pub counts: [u64; COUNTERS],
+    pub missing: u64,
 }
 
 /// The PID namespace whose numbers user space sees.

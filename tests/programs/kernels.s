@@ -118,3 +118,17 @@ kernel scalar_with_stray_v256
     vzeroupper
     again
 end scalar_with_stray_v256
+
+kernel v256_without_vzeroupper
+    vpcmpeqd ymm1, ymm1, ymm1
+end v256_without_vzeroupper
+
+kernel v512_without_vzeroupper
+    vpternlogd zmm1, zmm1, zmm1, 0xff
+end v512_without_vzeroupper
+
+kernel v128_legacy_add
+    xorps xmm0, xmm0
+1:  addps xmm0, xmm0
+    again
+end v128_legacy_add

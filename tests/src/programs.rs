@@ -159,3 +159,12 @@ pub fn build_kernel_library(output: &Path) -> Result<()> {
     let flags = "-shared -Wa,-msyntax=intel,-mnaked-reg -Wl,-z,noexecstack -o";
     command("cc", flags).arg(output).arg(source("tests/programs/kernels.s")).text().map(drop)
 }
+
+pub fn resource_usage(who: i32) -> libc::rusage {
+    // SAFETY: getrusage fills the plain struct that it is given.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(who, &mut usage);
+        usage
+    }
+}

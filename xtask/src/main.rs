@@ -2,6 +2,7 @@
 
 mod ebpf;
 mod tools;
+mod vm;
 
 use anyhow::Result;
 use clap::Parser;
@@ -33,6 +34,11 @@ enum Chore {
         #[arg(long)]
         check: bool,
     },
+    /// Run the real binary on other kernels and CPUs, in emulators
+    Vm {
+        /// Boot only this guest
+        guest: Option<String>,
+    },
     /// Measure simdtop beside its peers, against its targets
     Bench {
         /// Run only the benchmarks whose name holds this
@@ -46,6 +52,7 @@ fn main() -> Result<()> {
     match Chore::parse() {
         Chore::Run { arguments } => run(sh, &arguments),
         Chore::Test { full, filter } => test(sh, full, filter),
+        Chore::Vm { guest } => vm::run(sh, guest.as_deref()),
         Chore::Lint => lint(sh),
         Chore::BuildEbpf { check } => ebpf::build(sh, check),
         Chore::Bench { filter } => {
@@ -74,12 +81,17 @@ fn test(sh: &Shell, full: bool, filter: Option<String>) -> Result<()> {
     if filter.is_none() {
         cmd!(sh, "cargo test --locked --package simdtop").run()?;
     }
-    run_suite(sh, "e2e", full.then(|| "--full".to_owned()).into_iter().chain(filter).collect())
+    run_suite(sh, "e2e", full.then(|| "--full".to_owned()).into_iter().chain(filter.clone()).collect())?;
+    if full && filter.is_none() { vm::run(sh, None) } else { Ok(()) }
+}
+
+fn build_suites(sh: &Shell) -> Result<()> {
+    Ok(cmd!(sh, "cargo build --release --locked --package simdtop --package simdtop-tests").run()?)
 }
 
 /// Builds as the user, then runs one of the `tests` package's programs as root.
 fn run_suite(sh: &Shell, suite: &str, arguments: Vec<String>) -> Result<()> {
-    cmd!(sh, "cargo build --release --locked --package simdtop --package simdtop-tests").run()?;
+    build_suites(sh)?;
     let suite = tools::target_dir(sh).join("release").join(suite);
     let path = format!("PATH={}", tools::search_path(sh)?);
     let cache = format!("SIMDTOP_TOOLS={}", tools::cache_dir()?.display());

@@ -1,18 +1,24 @@
 //! Adds each time slice to its thread's totals. Nothing is sent per context switch.
 
 use aya_ebpf::{
-    helpers::bpf_ktime_get_ns,
     macros::{btf_tracepoint, map, raw_tracepoint},
     maps::PerCpuArray,
     programs::{BtfTracePointContext, RawTracePointContext},
 };
 use core::sync::atomic::{Ordering, compiler_fence};
-use simdtop_ebpf::{Cpu, Totals, kind};
+use simdtop_ebpf::{Cpu, CpuTotals, Totals, kind};
 
-use crate::{rings, table, task::Thread};
+use crate::{
+    counters, rings, table,
+    task::{Thread, now_ns},
+};
 
 #[map]
 static CPUS: PerCpuArray<Cpu> = PerCpuArray::with_max_entries(1, 0);
+
+/// Totals on their way to the ring when the table is full. The stack is too small for them.
+#[map]
+static SPARE: PerCpuArray<Totals> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
 pub fn this_cpu() -> Option<&'static mut Cpu> {
@@ -42,20 +48,21 @@ fn send(cpu: &mut Cpu, totals: &Totals) {
 
 #[inline(never)]
 fn reset(totals: &mut Totals, current: Thread) {
-    *totals = Totals { kind: kind::TOTALS, ..Totals::default() };
+    // Volatile, or the compiler calls a `memset` that goes byte by byte.
+    for word in 0..size_of::<Totals>() / 8 {
+        // SAFETY: within `totals`, which is aligned to words and may be all zeros.
+        unsafe { (&raw mut *totals).cast::<u64>().add(word).write_volatile(0) };
+    }
+    totals.kind = kind::TOTALS;
     current.describe(&mut totals.task);
-}
-
-#[inline(always)]
-fn empty_totals(current: Thread) -> Totals {
-    let mut totals = Totals::default();
-    reset(&mut totals, current);
-    totals
 }
 
 /// Charges the running task for the time since it was last charged.
 #[inline(always)]
-pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool) {
+pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool, read_counters: bool) {
+    if read_counters {
+        counters::advance(cpu);
+    }
     let key = current.address();
     let now = current.runtime_ns();
     let known = cpu.task == key;
@@ -64,8 +71,18 @@ pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool) {
     if !known || current.is_idle() {
         return;
     }
-    let add = |totals: &mut Totals| {
+    let missing = if read_counters { cpu.missing } else { !config!(counters) };
+    cpu.used.runtime_ns += slice_ns;
+    cpu.used.missing |= u64::from(missing);
+    if read_counters {
+        counters::add_deltas(&mut cpu.used.counts, &cpu.deltas);
+    }
+    let add = |totals: &mut Totals, cpu: &Cpu| {
         totals.runtime_ns += slice_ns;
+        totals.missing |= missing;
+        if read_counters {
+            counters::add_deltas(&mut totals.counts, &cpu.deltas);
+        }
         totals.process_ended = u32::from(dead && current.process_ended());
     };
     let slot = match table::find(cpu.half, current) {
@@ -82,12 +99,14 @@ pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool) {
         }
     };
     let Some(slot) = slot else {
-        let mut totals = empty_totals(current);
-        add(&mut totals);
+        // SAFETY: a per-CPU map value, used only while charging, which does not nest.
+        let Some(totals) = SPARE.get_ptr_mut(0).map(|totals| unsafe { &mut *totals }) else { return };
+        reset(totals, current);
+        add(totals, cpu);
         cpu.losses.table_full += 1;
-        return send(cpu, &totals);
+        return send(cpu, totals);
     };
-    add(&mut slot.totals);
+    add(&mut slot.totals, cpu);
     if dead {
         // Sent at once, so that short-lived processes do not fill the table.
         send(cpu, &slot.totals);
@@ -101,7 +120,15 @@ pub fn on_switch(ctx: BtfTracePointContext) -> i32 {
     let Some(cpu) = this_cpu().filter(|cpu| cpu.watched != 0) else { return 0 };
     exclusively(cpu, |cpu| {
         let (previous, next) = (Thread::argument(&ctx, 1), Thread::argument(&ctx, 2));
-        charge(cpu, previous, previous.is_dead());
+        charge(cpu, previous, previous.is_dead(), config!(count_at_switches) != 0);
+        cpu.samples_in_slice = 0;
+        if config!(max_weight_ns) != 0 {
+            if next.is_idle() {
+                cpu.idle_since_ns = now_ns();
+            } else if previous.is_idle() {
+                cpu.weight_from_ns += now_ns().saturating_sub(cpu.idle_since_ns);
+            }
+        }
         (cpu.task, cpu.charged_ns) = (next.address(), next.runtime_ns());
     });
     0
@@ -113,11 +140,11 @@ pub fn on_switch(ctx: BtfTracePointContext) -> i32 {
 pub fn flush(ctx: RawTracePointContext) -> i32 {
     let Some(cpu) = this_cpu() else { return 0 };
     exclusively(cpu, |cpu| {
-        charge(cpu, Thread::current(), false);
+        charge(cpu, Thread::current(), false, true);
+        cpu.flushed = core::mem::replace(&mut cpu.used, CpuTotals::default());
         cpu.half = ctx.arg::<u64>(0) as u32;
         cpu.watched = 1;
-        // SAFETY: the helper takes no arguments.
-        cpu.flushed_ns = unsafe { bpf_ktime_get_ns() };
+        cpu.flushed_ns = now_ns();
     });
     0
 }
@@ -127,7 +154,9 @@ pub fn flush(ctx: RawTracePointContext) -> i32 {
 #[raw_tracepoint]
 pub fn on_exit(_: RawTracePointContext) -> i32 {
     if let Some(cpu) = this_cpu().filter(|cpu| cpu.watched != 0) {
-        send(cpu, &empty_totals(Thread::current()));
+        let mut totals = Totals::default();
+        reset(&mut totals, Thread::current());
+        send(cpu, &totals);
     }
     0
 }

@@ -1,14 +1,17 @@
 //! simdtop's kernel programs. docs/architecture.md says how they fit together.
 #![no_std]
 #![no_main]
-#![feature(core_intrinsics)]
+#![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "core has no compare-and-swap for the BPF target")]
 
 #[macro_use]
 mod config;
 mod account;
+mod clock;
+mod counters;
 mod rings;
 mod sample;
+mod state;
 mod table;
 mod task;
 

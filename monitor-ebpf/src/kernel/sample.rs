@@ -1,20 +1,36 @@
 //! Takes a sample: who runs, where, and the code around that place.
 
 use aya_ebpf::{helpers::generated::bpf_probe_read_user, macros::perf_event, programs::PerfEventContext};
-use simdtop_ebpf::{CODE_BYTES, Sample, kind};
+use simdtop_ebpf::{CODE_BYTES, Cpu, Sample, kind};
 
-use crate::{account, rings, task::Thread};
+use crate::{
+    account, clock, rings,
+    task::{Thread, now_ns},
+};
 
 const PAGE: u64 = 4096;
 const USER_32_BIT_CS: u64 = 0x23;
+/// PEBS and IBS set this otherwise unused flag.
+const EXACT_IP: u64 = 1 << 3;
 
 #[perf_event]
 pub fn on_sample(ctx: PerfEventContext) -> u32 {
     let current = Thread::current();
-    let Some(cpu) = account::this_cpu().filter(|_| !current.is_idle()) else { return 0 };
+    let Some(cpu) = account::this_cpu() else { return 0 };
+    // SAFETY: the verifier checks reads of the context.
+    let (ip, cs, eflags, period) = unsafe {
+        ((*ctx.ctx).regs.rip, (*ctx.ctx).regs.cs, (*ctx.ctx).regs.eflags, (*ctx.ctx).sample_period)
+    };
+    let weight_ns = if config!(max_weight_ns) == 0 { period } else { busy_since_last_sample(cpu) };
+    if current.is_idle() {
+        return 0;
+    }
+    let clock_khz = clock::measure(cpu);
+    cpu.samples_in_slice += 1;
+    cpu.preemptible = u32::from(!current.is_real_time());
     // A task that is never switched out would otherwise be charged after its exec, to the wrong program.
     if cpu.watched != 0 && cpu.busy == 0 {
-        account::charge(cpu, current, false);
+        account::charge(cpu, current, false, true);
     }
     let ring = rings::for_this_cpu();
     let wake = rings::wake_flag(ring);
@@ -24,11 +40,10 @@ pub fn on_sample(ctx: PerfEventContext) -> u32 {
     };
     // SAFETY: every bit pattern is a `Sample`, and each field is written below.
     let sample = unsafe { entry.assume_init_mut() };
-    // SAFETY: the verifier checks reads of the context.
-    let (ip, cs, period) = unsafe { ((*ctx.ctx).regs.rip, (*ctx.ctx).regs.cs, (*ctx.ctx).sample_period) };
     sample.kind = kind::SAMPLE;
     sample.ip = ip;
-    sample.weight_ns = period;
+    sample.weight_ns = weight_ns;
+    sample.clock_khz = clock_khz.into();
     current.describe(&mut sample.task);
     if cs & 3 == 0 {
         // Reading user memory from here can deadlock kernels 5.19 to 6.3 on `vmap_area_lock`.
@@ -38,9 +53,21 @@ pub fn on_sample(ctx: PerfEventContext) -> u32 {
         sample.flags = if cs & 0xffff == USER_32_BIT_CS { Sample::MODE_32_BIT } else { 0 };
         copy_code(sample);
     }
+    if eflags & EXACT_IP != 0 {
+        sample.flags |= Sample::EXACT;
+    }
     entry.submit(wake);
     // Zero keeps perf from writing a record of its own.
     0
+}
+
+/// A slowed core takes longer over the same number of cycles, so counting samples would read wide code low.
+#[inline(always)]
+fn busy_since_last_sample(cpu: &mut Cpu) -> u64 {
+    let now = now_ns();
+    let busy_ns = now.saturating_sub(cpu.weight_from_ns);
+    (cpu.weight_from_ns, cpu.idle_since_ns) = (now, now);
+    busy_ns.clamp(1, u64::from(config!(max_weight_ns)).max(1))
 }
 
 #[inline(always)]

@@ -1,7 +1,10 @@
 //! Reads a task's identity and accounts.
 
 use aya_ebpf::{
-    helpers::{bpf_get_current_task_btf, bpf_ktime_get_ns, bpf_probe_read_kernel},
+    helpers::{
+        bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_probe_read_kernel,
+        generated::bpf_task_pt_regs,
+    },
     macros::{map, raw_tracepoint},
     maps::Array,
     programs::{BtfTracePointContext, RawTracePointContext},
@@ -10,6 +13,7 @@ use aya_log_ebpf::debug;
 use simdtop_ebpf::{PidNamespace, Task};
 
 const TASK_DEAD: u32 = 0x80;
+const FIRST_ORDINARY_PRIORITY: i32 = 100;
 
 #[map]
 static PID_NAMESPACE: Array<PidNamespace> = Array::with_max_entries(1, 0);
@@ -17,19 +21,30 @@ static PID_NAMESPACE: Array<PidNamespace> = Array::with_max_entries(1, 0);
 /// A kernel pointer whose type the verifier knows. Loads through it need no helper, so they are
 /// fast and survive lockdown.
 #[derive(Clone, Copy)]
-struct Typed(*const u8);
+pub struct Typed(*const u8);
 
 impl Typed {
     #[inline(always)]
-    fn read<T: Copy>(self, offset: u32) -> T {
+    pub fn argument(ctx: &BtfTracePointContext, index: usize) -> Self {
+        Self(ctx.arg(index))
+    }
+
+    #[inline(always)]
+    pub fn read<T: Copy>(self, offset: u32) -> T {
         // SAFETY: the verifier checks the offset against BTF, and a load that faults gives zero.
         unsafe { self.0.add(offset as usize).cast::<T>().read_volatile() }
     }
 
     #[inline(always)]
-    fn follow(self, offset: u32) -> Self {
+    pub fn follow(self, offset: u32) -> Self {
         Self(self.read(offset))
     }
+}
+
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_ktime_get_ns() }
 }
 
 /// Reads through an untyped kernel address. Only call it where `kernel_reads` is set.
@@ -52,7 +67,7 @@ impl Thread {
 
     #[inline(always)]
     pub fn argument(ctx: &BtfTracePointContext, index: usize) -> Self {
-        Self(Typed(ctx.arg(index)))
+        Self(Typed::argument(ctx, index))
     }
 
     #[inline(always)]
@@ -73,6 +88,28 @@ impl Thread {
     #[inline(always)]
     pub fn is_dead(self) -> bool {
         self.0.read::<u32>(config!(layout.task_state)) == TASK_DEAD
+    }
+
+    #[inline(always)]
+    pub fn is_runnable(self) -> bool {
+        self.0.read::<u32>(config!(layout.task_state)) == 0
+    }
+
+    #[inline(always)]
+    pub fn is_real_time(self) -> bool {
+        self.0.read::<i32>(config!(layout.task_priority)) < FIRST_ORDINARY_PRIORITY
+    }
+
+    /// The registers that the task entered the kernel with.
+    #[inline(always)]
+    pub fn user_registers(self) -> Typed {
+        // SAFETY: the verifier checks that this is a task.
+        Typed(unsafe { bpf_task_pt_regs(self.0.0.cast_mut().cast()) } as *const u8)
+    }
+
+    #[inline(always)]
+    pub fn is_in_system_call(self) -> bool {
+        self.user_registers().read::<i64>(config!(layout.regs_system_call)) >= 0
     }
 
     #[inline(always)]
@@ -100,8 +137,7 @@ impl Thread {
     pub fn describe(self, out: &mut Task) {
         let task = self.0;
         let leader = task.follow(config!(layout.task_leader));
-        // SAFETY: the helper takes no arguments.
-        out.time_ns = unsafe { bpf_ktime_get_ns() };
+        out.time_ns = now_ns();
         out.process_start_ns = leader.read(config!(layout.task_start_time));
         out.cgroup_id = self.cgroup_id();
         out.exec_id = self.exec_id();
@@ -109,7 +145,8 @@ impl Thread {
         out.root_tid = self.root_tid();
         out.uid = task.follow(config!(layout.task_cred)).read(config!(layout.cred_euid));
         out.flags = task.read(config!(layout.task_flags));
-        out.reserved = 0;
+        // SAFETY: the helper takes no arguments.
+        out.cpu = unsafe { bpf_get_smp_processor_id() };
         out.process_name = name(leader);
         out.thread_name = name(task);
         if config!(nested_pids) == 0 {

@@ -1,5 +1,8 @@
 //! Loads the kernel programs, opens the perf events, and drains their records.
 
+mod event;
+mod nudge;
+mod plan;
 mod programs;
 mod rate;
 mod sampler;
@@ -7,7 +10,7 @@ mod table;
 
 use anyhow::{Context, Result, ensure};
 use rustix::event::epoll;
-use simdtop_ebpf::{Losses, Sample, Totals};
+use simdtop_ebpf::{APERF, CpuTotals, Losses, MPERF, Sample, Totals};
 use std::{
     collections::BTreeMap,
     os::fd::{AsFd, OwnedFd},
@@ -15,11 +18,17 @@ use std::{
 use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::{
-    host::{self, CgroupVersion, cpu::CpuSet},
+    host::{
+        self, CgroupVersion,
+        cpu::{CpuSet, Seat},
+        models::Model,
+    },
     image::MappingEvent,
     model::{Health, Machine},
 };
-use programs::Programs;
+use nudge::Nudger;
+pub use plan::{Counters, Plan};
+use programs::{CpuStates, Programs};
 pub use rate::MAX_RATE_HZ;
 use sampler::{Sampler, SideBand};
 
@@ -29,16 +38,23 @@ pub struct Settings {
     /// `None` is every CPU that is not isolated.
     pub cpus: Option<CpuSet>,
     pub cgroups: CgroupVersion,
+    pub counters: Counters,
+    pub interval: std::time::Duration,
 }
 
 pub enum Record<'a> {
     Sample(&'a Sample),
     Totals(&'a Totals),
+    CpuTotals(u32, &'a CpuTotals),
     Mapping(MappingEvent),
 }
 
 pub struct Capture {
     programs: Programs,
+    states: CpuStates,
+    plan: Plan,
+    _nudger: Option<Nudger>,
+    seats: Vec<Seat>,
     samplers: BTreeMap<u32, Sampler>,
     side_band: SideBand,
     chosen_cpus: Option<CpuSet>,
@@ -71,7 +87,10 @@ impl Capture {
         ensure!(!cpus.0.is_empty(), "none of the CPUs to watch is online: choose among {online} with --cpus");
         let rate_hz = rate::choose(settings.rate_hz, cpus.0.len());
 
-        let programs = Programs::load(&settings.cgroups, cpus.0.len(), rate_hz)?;
+        let kernel = host::kernel_types(&settings.cgroups)?;
+        let plan = Plan::make(Some(&kernel), settings.counters, &cpus);
+        let programs = Programs::load(&kernel, &plan, &settings.cgroups, cpus.0.len(), rate_hz)?;
+        let nudge = || Nudger::start(programs.cpu_states()?, settings.interval, rate_hz);
         let mut capture = Self {
             samplers: BTreeMap::new(),
             side_band: SideBand::new(),
@@ -80,6 +99,10 @@ impl Capture {
             wake: epoll::create(epoll::CreateFlags::CLOEXEC).context("cannot create an epoll instance")?,
             losses: Losses::default(),
             started_ns: 0,
+            states: programs.cpu_states()?,
+            _nudger: (plan.tracked_features != 0).then(nudge).transpose()?,
+            seats: Seat::all(&present),
+            plan,
             programs,
         };
         for ring in capture.programs.ring_fds() {
@@ -88,22 +111,22 @@ impl Capture {
         for &cpu in &cpus.0 {
             capture.watch(cpu, cpus.0.len()).map_err(refused)?;
         }
-        capture.started_ns = capture.programs.cpus()?.iter().map(|cpu| cpu.flushed_ns).max().unwrap_or(0);
+        capture.started_ns = capture.states.read()?.iter().map(|cpu| cpu.flushed_ns).max().unwrap_or(0);
         Ok(capture)
     }
 
     pub fn machine(&self) -> Machine {
-        let mut limits = Vec::new();
-        if !crate::process::in_root_pid_namespace() {
-            limits.push("Processes outside this PID namespace count for the system, but have no row".into());
-        }
         Machine {
             host: host::name(),
             cpu_model: host::cpu::model_name(),
             widest: host::cpu::widest(),
-            sampler: "cpu-clock".into(),
+            sampler: self.plan.sampler_name().into(),
             rate_hz: self.rate_hz,
-            limits,
+            downclocking: Model::of_this_cpu().downclocking,
+            seats: self.seats.clone(),
+            tracked_features: self.plan.tracked_features,
+            counters: self.plan.counters.iter().map(|(counter, _)| *counter).collect(),
+            sources: self.plan.sources.clone(),
         }
     }
 
@@ -121,7 +144,19 @@ impl Capture {
     }
 
     fn watch(&mut self, cpu: u32, cpu_count: usize) -> Result<()> {
-        let sampler = Sampler::open(cpu, cpu_count, self.rate_hz, self.programs.sample_program()?)?;
+        let sampler =
+            Sampler::open(cpu, cpu_count, self.rate_hz, &self.plan, self.programs.sample_program()?)?;
+        let counters = self.plan.counters.iter().map(|&(counter, event)| (counter as u32, event));
+        for (index, event) in
+            counters.chain([APERF, MPERF].into_iter().zip(self.plan.aperf_mperf.into_iter().flatten()))
+        {
+            // The array keeps it open. Where it is refused, as on a hybrid part's other cores, reads fail and its figures are unknown.
+            if let Err(error) =
+                event.count_on(cpu).and_then(|counter| self.programs.set_event(cpu, index, &counter))
+            {
+                log::info!("CPU {cpu} does not count {event:?}: {error}");
+            }
+        }
         self.wake_on(&sampler)?;
         self.programs.flush(cpu)?;
         self.samplers.insert(cpu, sampler);
@@ -142,6 +177,12 @@ impl Capture {
     /// Delivers everything up to this moment, the time of running tasks included.
     pub fn collect(&mut self, sink: &mut impl FnMut(Record)) -> Result<()> {
         self.programs.collect_totals(self.samplers.keys().copied(), sink)?;
+        for (cpu, state) in (0..).zip(self.states.read()?).take(self.seats.len()) {
+            sink(Record::CpuTotals(
+                cpu,
+                &if self.samplers.contains_key(&cpu) { state.flushed } else { CpuTotals::default() },
+            ));
+        }
         self.drain(sink);
         Ok(())
     }
@@ -161,7 +202,7 @@ impl Capture {
                 log::debug!("CPU {cpu} stays unwatched: {error:#}");
             }
         }
-        let cpus = self.programs.cpus()?;
+        let cpus = self.states.read()?;
         let sum = |field: fn(&Losses) -> u64| cpus.iter().map(|cpu| field(&cpu.losses)).sum::<u64>();
         let now = Losses {
             samples: sum(|lost| lost.samples),

@@ -1,17 +1,17 @@
 //! The kernel programs and their maps.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness, RawTracePointRunOptions, TestRun,
-    maps::{MapData, PerCpuArray, RingBuf},
+    maps::{Map, MapData, PerCpuArray, RingBuf},
     programs::{BtfTracePoint, PerfEvent, RawTracePoint},
 };
 use aya_log::EbpfLogger;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use simdtop_ebpf::{Config, Cpu, MAX_RINGS, Sample, kind};
-use std::os::fd::{AsFd, BorrowedFd};
+use simdtop_ebpf::{Config, Cpu, EVENTS_PER_CPU, MAX_RINGS, Sample, kind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use super::{Record, refused, table::ThreadTable};
+use super::{Record, plan::Plan, refused, table::ThreadTable};
 use crate::{
     host::{self, CgroupVersion, KernelTypes},
     process,
@@ -22,14 +22,32 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/simdtop.bpf.o");
 const RING_NAMES: [&str; MAX_RINGS as usize] = ["RING_0", "RING_1", "RING_2", "RING_3"];
 
 const CPUS_PER_RING: usize = 16;
+/// On each CPU. One costs about a microsecond.
+const CHAINS_A_SECOND: u32 = 100;
 
 /// `Cpu` as aya wants to read it.
 type CpuWords = [u64; size_of::<Cpu>() / 8];
 
+/// Reads the kernel programs' state of each CPU.
+pub struct CpuStates(PerCpuArray<MapData, CpuWords>);
+
+impl CpuStates {
+    fn of(map: &Map) -> Result<Self> {
+        let Map::PerCpuArray(map) = map else { bail!("the CPUs' state is not a per-CPU array") };
+        Ok(Self(Map::PerCpuArray(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?).try_into()?))
+    }
+
+    /// By CPU number.
+    pub fn read(&self) -> Result<Vec<Cpu>> {
+        Ok(self.0.get(&0, 0)?.iter().map(|&words| bytemuck::cast(words)).collect())
+    }
+}
+
 pub struct Programs {
     ebpf: Ebpf,
     rings: Vec<RingBuf<MapData>>,
-    cpus: PerCpuArray<MapData, CpuWords>,
+    /// An array of CPUs for each event.
+    events: Vec<MapData>,
     table: ThreadTable,
     log: EbpfLogger<&'static dyn log::Log>,
 }
@@ -47,12 +65,18 @@ fn loader_without_kernel_btf<'a>() -> Result<EbpfLoader<'a>> {
 
 impl Programs {
     /// Call it before starting any thread.
-    pub fn load(cgroups: &CgroupVersion, cpu_count: usize, rate_hz: u32) -> Result<Self> {
+    pub fn load(
+        kernel: &KernelTypes,
+        plan: &Plan,
+        cgroups: &CgroupVersion,
+        cpu_count: usize,
+        rate_hz: u32,
+    ) -> Result<Self> {
         let ring_count = cpu_count.div_ceil(CPUS_PER_RING).next_power_of_two().min(RING_NAMES.len());
         // Room for half a second of samples.
         let bytes_a_second = cpu_count * rate_hz as usize * size_of::<Sample>() / ring_count;
         let ring_bytes = (bytes_a_second / 2).next_power_of_two().clamp(512 << 10, 4 << 20) as u32;
-        let kernel = host::kernel_types(cgroups)?;
+
         let config = Config {
             layout: kernel.layout,
             kernel_reads: (!host::access::lockdown_hides_kernel()).into(),
@@ -61,6 +85,12 @@ impl Programs {
             ring_mask: ring_count as u32 - 1,
             wake_bytes: ring_bytes / 4,
             table_size: (cpu_count * 512).next_power_of_two().clamp(16_384, 131_072) as u32,
+            tracked_features: plan.tracked_features,
+            counters: plan.counters.iter().map(|(counter, _)| counter.bit()).sum(),
+            count_at_switches: plan.count_at_switches.into(),
+            tsc_khz: plan.aperf_mperf.map_or(0, |_| plan.tsc_khz),
+            chain_every: if plan.multiply_chain { rate_hz.div_ceil(CHAINS_A_SECOND) } else { 0 },
+            max_weight_ns: if plan.measure_weights { (1_000_000_000 / rate_hz).saturating_mul(8) } else { 0 },
         };
         ensure!(
             config.kernel_reads != 0 || config.nested_pids == 0,
@@ -68,7 +98,7 @@ impl Programs {
              run simdtop in the host's (hostPID), or boot with lockdown=integrity"
         );
 
-        Self::attach(&config, &kernel, ring_bytes).map_err(refused)
+        Self::attach(&config, kernel, ring_bytes).map_err(refused)
     }
 
     fn attach(config: &Config, kernel: &KernelTypes, ring_bytes: u32) -> Result<Self> {
@@ -91,11 +121,10 @@ impl Programs {
                 .context("cannot hook process exits")?;
         }
         load_raw(&mut ebpf, "flush")?;
-        let switch: &mut BtfTracePoint =
-            ebpf.program_mut("on_switch").context("no switch program")?.try_into()?;
-        let btf = Btf::parse(&kernel.switch_tracepoint, Endianness::Little)?;
-        switch.load("sched_switch", &btf).context("the kernel refused the BPF program on_switch")?;
-        switch.attach().context("cannot hook context switches")?;
+        hook(&mut ebpf, "on_switch", "sched_switch", &kernel.switch_tracepoint)?;
+        if let Some(btf) = kernel.fpu_tracepoint.as_ref().filter(|_| config.tracked_features != 0) {
+            hook(&mut ebpf, "on_fpu_saved", "x86_fpu_regs_deactivated", btf)?;
+        }
         let sample: &mut PerfEvent =
             ebpf.program_mut("on_sample").context("no sample program")?.try_into()?;
         sample.load().context("the kernel refused the BPF program on_sample")?;
@@ -104,7 +133,12 @@ impl Programs {
         let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("no map {name}"));
         let rings = ring_names.iter().map(|name| Ok(take(name)?.try_into()?)).collect::<Result<_>>()?;
         let table = ThreadTable::new(take("THREADS")?, config.table_size)?;
-        Ok(Self { rings, cpus: take("CPUS")?.try_into()?, table, log, ebpf })
+        let events = (0..EVENTS_PER_CPU).map(|index| match take(&format!("EVENTS_{index}"))? {
+            Map::PerfEventArray(events) => Ok(events),
+            _ => bail!("no array of perf events"),
+        });
+        let events = events.collect::<Result<_>>()?;
+        Ok(Self { rings, events, table, log, ebpf })
     }
 
     pub fn sample_program(&self) -> Result<BorrowedFd<'_>> {
@@ -115,8 +149,20 @@ impl Programs {
         self.rings.iter().map(AsFd::as_fd)
     }
 
-    pub fn cpus(&self) -> Result<Vec<Cpu>> {
-        Ok(self.cpus.get(&0, 0)?.iter().map(|&words| bytemuck::cast(words)).collect())
+    pub fn cpu_states(&self) -> Result<CpuStates> {
+        CpuStates::of(self.ebpf.map("CPUS").context("no map CPUS")?)
+    }
+
+    /// Hands an open counter to the kernel programs. aya has no call for this.
+    pub fn set_event(&self, cpu: u32, index: u32, event: &perf_event::Counter) -> std::io::Result<()> {
+        const MAP_UPDATE: libc::c_long = 2;
+        let (array, key, value) = (&self.events[index as usize], cpu, event.as_raw_fd());
+        let arguments =
+            [array.fd().as_fd().as_raw_fd() as u64, &raw const key as u64, &raw const value as u64, 0];
+        // SAFETY: the map's keys and values are 4 bytes, and both outlive the call.
+        let result =
+            unsafe { libc::syscall(libc::SYS_bpf, MAP_UPDATE, arguments.as_ptr(), size_of_val(&arguments)) };
+        if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// Charges the task that is running on a CPU. The first call starts that CPU's accounts.
@@ -165,6 +211,16 @@ fn load_raw<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint>
         ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?;
     program.load().with_context(|| format!("the kernel refused the BPF program {name}"))?;
     Ok(program)
+}
+
+fn hook(ebpf: &mut Ebpf, name: &str, tracepoint: &str, btf: &[u8]) -> Result<()> {
+    let program: &mut BtfTracePoint =
+        ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?;
+    program
+        .load(tracepoint, &Btf::parse(btf, Endianness::Little)?)
+        .with_context(|| format!("the kernel refused the BPF program {name}"))?;
+    program.attach().with_context(|| format!("cannot hook {tracepoint}"))?;
+    Ok(())
 }
 
 fn run(program: &RawTracePoint, argument: u64, cpu: Option<u32>) -> Result<()> {

@@ -3,25 +3,32 @@
 
 use anyhow::{Context, Result};
 use foldhash::HashMap;
-use perf_event::{Builder, Clock, SampleFlag, data, events::Software};
+use perf_event::{Clock, SampleFlag, data};
 use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     time::Duration,
 };
 
-use super::Record;
+use super::{Record, event::Event, plan::Plan};
 use crate::image::{Backing, Change, FileOffset, Mapping, MappingEvent};
 
 pub struct Sampler {
     event: perf_event::Sampler,
-    enabled_for: Duration,
+    ran_for: Duration,
 }
 
 impl Sampler {
-    pub fn open(cpu: u32, cpu_count: usize, rate_hz: u32, program: BorrowedFd) -> Result<Self> {
-        let mut builder = Builder::new(Software::CPU_CLOCK);
-        builder.sample_period(1_000_000_000 / u64::from(rate_hz)).exclude_idle(true);
-        builder.any_pid().one_cpu(cpu as usize).include_kernel().include_hv();
+    pub fn open(cpu: u32, cpu_count: usize, rate_hz: u32, plan: &Plan, program: BorrowedFd) -> Result<Self> {
+        let mut builder = match plan.precise.iter().find(|pmu| pmu.serves(cpu)) {
+            Some(pmu) => {
+                Event::cycles(pmu).precise_sampler(cpu, u64::from(plan.tsc_khz) * 1000 / u64::from(rate_hz))
+            }
+            None => {
+                let mut timer = Event::CPU_CLOCK.on_cpu(cpu);
+                timer.sample_period(1_000_000_000 / u64::from(rate_hz)).exclude_idle(true);
+                timer
+            }
+        };
         builder.mmap(true).mmap2(true).comm(true).comm_exec(true).task(true);
         // The clock that the kernel programs read.
         builder.sample_id_all(true).sample(SampleFlag::TIME).clockid(Clock::MONOTONIC);
@@ -33,13 +40,13 @@ impl Sampler {
             std::io::Result::Ok(event)
         };
         let event = open().with_context(|| format!("cannot open the sampling event on CPU {cpu}"))?;
-        Ok(Self { event, enabled_for: Duration::ZERO })
+        Ok(Self { event, ran_for: Duration::ZERO })
     }
 
     /// True once the event's clock stands still between two calls.
     pub fn has_stopped(&mut self) -> bool {
-        let now = self.event.read_full().ok().and_then(|reading| reading.time_enabled()).unwrap_or_default();
-        now <= std::mem::replace(&mut self.enabled_for, now)
+        let now = self.event.read_full().ok().and_then(|reading| reading.time_running()).unwrap_or_default();
+        now <= std::mem::replace(&mut self.ran_for, now)
     }
 }
 

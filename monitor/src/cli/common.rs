@@ -9,9 +9,9 @@ use std::{
 };
 
 use crate::{
-    capture::MAX_RATE_HZ,
+    capture::{Counters, MAX_RATE_HZ},
     host::cpu::CpuSet,
-    pipeline::Selection,
+    pipeline::{Options, Selection},
     process::{Cgroups, Target, find_user},
 };
 
@@ -50,7 +50,7 @@ impl std::str::FromStr for Pids {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[command(next_help_heading = "What to watch")]
 pub struct Watch {
     /// Show only these processes, and end when they have exited
@@ -64,14 +64,38 @@ pub struct Watch {
     cgroup: Option<String>,
     /// Watch these CPUs, such as 0-3,8 [default: all but isolated and nohz_full ones]
     #[arg(long, value_name = "LIST")]
-    pub cpus: Option<CpuSet>,
+    cpus: Option<CpuSet>,
     /// Samples a second on each CPU; the nearest prime is used [default: 499, less on large hosts]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RATE_HZ)))]
-    pub frequency: Option<u32>,
+    frequency: Option<u32>,
+    /// Leave the PMU's counters alone: no license or width counters, and the timer samples
+    #[arg(long)]
+    no_counters: bool,
+    /// For tests: feed the license counters from events that every machine has
+    #[arg(long, hide = true, conflicts_with = "no_counters")]
+    stand_in_counters: bool,
 }
 
 impl Watch {
-    pub fn selection(&self) -> Result<Selection> {
+    pub fn options(&self, interval: Duration, duration: Option<Duration>) -> Result<Options> {
+        let counters = match self {
+            Self { no_counters: true, .. } => Counters::Off,
+            Self { stand_in_counters: true, .. } => Counters::StandIns,
+            _ => Counters::Real,
+        };
+        let (rate_hz, cpus) = (self.frequency, self.cpus.clone());
+        Ok(Options {
+            interval,
+            first_interval: interval,
+            duration,
+            rate_hz,
+            cpus,
+            counters,
+            selection: self.selection()?,
+        })
+    }
+
+    fn selection(&self) -> Result<Selection> {
         let mut targets: Vec<_> =
             self.pid.iter().flat_map(|pids| &pids.0).map(|&pid| Target::find(pid)).collect::<Result<_>>()?;
         targets.sort_by_key(|target| target.pid);

@@ -1,7 +1,9 @@
 //! Arguments, wiring and exit status: a file for each command.
 
 mod common;
+mod doctor;
 mod interrupt;
+mod self_test;
 mod top;
 
 use clap::Parser;
@@ -12,15 +14,27 @@ use std::{
 
 /// Shows which processes run wide vectors (AVX2, AVX-512, AMX), and where.
 #[derive(Parser)]
-#[command(name = "simdtop", version, max_term_width = 100)]
+#[command(name = "simdtop", version, max_term_width = 100, args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(flatten)]
     top: top::Arguments,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Say which sources of evidence this machine offers, and why not the others
+    Doctor(doctor::Arguments),
 }
 
 pub fn main() -> ExitCode {
     env_logger::Builder::from_env(env_logger::Env::new().filter_or("SIMDTOP_LOG", "off")).init();
-    let result = top::run(Cli::parse().top);
+    let cli = Cli::parse();
+    let result = match cli.command {
+        None => top::run(cli.top),
+        Some(Command::Doctor(arguments)) => doctor::run(arguments),
+    };
     result.unwrap_or_else(|error| {
         // The reader, such as `head`, has all that it wants.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {

@@ -19,7 +19,7 @@ use crate::{
         self, View,
         columns::{Column, Order},
     },
-    pipeline::{self, Options, Pipeline, Update},
+    pipeline::{self, Pipeline, Update},
     ui,
 };
 
@@ -55,6 +55,9 @@ pub struct Arguments {
     /// A row for each thread; short for --by thread
     #[arg(short = 'H', long, conflicts_with = "by")]
     threads: bool,
+    /// Add a table of CPUs to the text
+    #[arg(long, conflicts_with_all = ["json", "csv"])]
+    per_cpu: bool,
     /// The column to sort by
     #[arg(short, long, value_name = "COLUMN", default_value = "wide", value_parser = column())]
     sort: Column,
@@ -68,20 +71,18 @@ fn column() -> impl TypedValueParser<Value = Column> {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let for_script = arguments.batch || arguments.json || arguments.csv || arguments.output.is_some();
+    let for_script =
+        arguments.batch || arguments.per_cpu || arguments.json || arguments.csv || arguments.output.is_some();
     let on_screen = !for_script
         && io::stdout().is_terminal()
         && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     let grouping = if arguments.threads { Grouping::Thread } else { arguments.by };
     let view = View { grouping, order: Order { column: arguments.sort, inverted: false } };
-    let pipeline = pipeline::start(Options {
-        interval: arguments.delay,
-        first_interval: if on_screen { arguments.delay.min(FIRST_SCREEN) } else { arguments.delay },
-        duration: arguments.duration,
-        rate_hz: arguments.watch.frequency,
-        cpus: arguments.watch.cpus.clone(),
-        selection: arguments.watch.selection()?,
-    })?;
+    let mut options = arguments.watch.options(arguments.delay, arguments.duration)?;
+    if on_screen {
+        options.first_interval = options.interval.min(FIRST_SCREEN);
+    }
+    let pipeline = pipeline::start(options)?;
     let runtime = pipeline::runtime()?;
     if on_screen {
         runtime.block_on(ui::run(pipeline, view, arguments.count))?;
@@ -100,7 +101,7 @@ async fn print(mut pipeline: Pipeline, view: View, arguments: &Arguments) -> Res
         let written = match arguments {
             Arguments { json: true, .. } => output::json::write(&mut out, &snapshot, view),
             Arguments { csv: true, .. } => output::csv::write(&mut out, &snapshot, view, printed == 0),
-            _ => output::text::write(&mut out, &snapshot, view),
+            _ => output::text::write(&mut out, &snapshot, view, arguments.per_cpu),
         };
         written.and_then(|()| out.flush()).context("cannot write the output")?;
         printed += 1;

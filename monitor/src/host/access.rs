@@ -5,7 +5,8 @@ use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
     thread::{CapabilitySet, capabilities},
 };
-use std::fs;
+
+use super::setting;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 15);
 
@@ -14,7 +15,7 @@ fn has(capability: CapabilitySet) -> bool {
 }
 
 fn paranoid() -> Option<i32> {
-    fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").ok()?.trim().parse().ok()
+    setting("/proc/sys/kernel/perf_event_paranoid")?.parse().ok()
 }
 
 /// Fails, with the remedy, where BPF and perf events are sure to be refused.
@@ -36,10 +37,10 @@ pub fn check() -> Result<()> {
 /// Versions are judged only now, because distributions backport BPF features to old kernels.
 pub fn explain_refusal() -> String {
     let release = super::kernel_release();
-    let uid_map = fs::read_to_string("/proc/self/uid_map");
-    if is_too_old(&release) {
+    let uid_map = setting("/proc/self/uid_map");
+    if super::kernel_version() < OLDEST_KERNEL {
         format!("Kernel {release} is too old: simdtop needs Linux 5.15 or later")
-    } else if uid_map.is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"])) {
+    } else if uid_map.is_some_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"])) {
         "Privileges within a user namespace do not count for BPF: run simdtop as the host's root".into()
     } else if let Some(level @ 3..) = paranoid().filter(|_| !has(CapabilitySet::SYS_ADMIN)) {
         format!(
@@ -53,15 +54,9 @@ pub fn explain_refusal() -> String {
     }
 }
 
-fn is_too_old(release: &str) -> bool {
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
-    numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST_KERNEL)
-}
-
 /// Lockdown's strictest level removes the BPF helper that reads kernel memory.
 pub fn lockdown_hides_kernel() -> bool {
-    fs::read_to_string("/sys/kernel/security/lockdown")
-        .is_ok_and(|levels| levels.contains("[confidentiality]"))
+    setting("/sys/kernel/security/lockdown").is_some_and(|levels| levels.contains("[confidentiality]"))
 }
 
 /// Each CPU takes several descriptors, which passes the usual soft limit on a large host.
@@ -69,13 +64,4 @@ pub fn raise_open_file_limit() {
     let limit = getrlimit(Resource::Nofile);
     // If this fails, opening an event fails later with its own message.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn versions_compare_as_numbers() {
-        let releases = ["5.4.0-150-generic", "4.18.0-553.el8", "5.15.0", "6.1.0-50-cloud-amd64", "10.0"];
-        assert_eq!(releases.map(super::is_too_old), [true, true, false, false, false]);
-    }
 }

@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use std::{
-    arch::x86_64::{__cpuid, __cpuid_count},
+    arch::x86_64::{__cpuid, __cpuid_count, _rdtsc},
     collections::BTreeSet,
     fmt, fs,
     str::FromStr,
+    time::{Duration, Instant},
 };
 
 use crate::isa::Width;
@@ -32,6 +33,56 @@ pub fn widest() -> Width {
         Width::V512
     } else {
         Width::Amx
+    }
+}
+
+/// The time stamp counter's rate, which is also the nominal clock, timed against the kernel's clock.
+pub fn tsc_khz() -> u32 {
+    // The narrowest of a few pairs of readings, in case one is interrupted.
+    let reading = || {
+        // SAFETY: every x86-64 CPU has the instruction.
+        let pairs = (0..4).map(|_| unsafe { (_rdtsc(), Instant::now(), _rdtsc()) });
+        pairs
+            .min_by_key(|(before, _, after)| after.wrapping_sub(*before))
+            .map(|(ticks, time, _)| (ticks, time))
+    };
+    let (start, (), end) = (reading(), std::thread::sleep(Duration::from_millis(2)), reading());
+    start.zip(end).map_or(0, |(start, end)| {
+        (end.0.wrapping_sub(start.0) as f64 / (end.1 - start.1).as_secs_f64() / 1e3) as u32
+    })
+}
+
+/// Where a CPU is. A license belongs to a core, and clocks compare only within a domain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Seat {
+    /// The lowest CPU number of its core.
+    pub core: u32,
+    pub package: u32,
+    pub is_efficiency_core: bool,
+}
+
+impl Seat {
+    /// By CPU number. An offline CPU shows no topology, so it counts as a core of its own.
+    pub fn all(present: &CpuSet) -> Vec<Self> {
+        let list = |path: &str| {
+            super::setting(path).and_then(|text| text.parse::<CpuSet>().ok()).unwrap_or_default()
+        };
+        let efficient = list("/sys/bus/event_source/devices/cpu_atom/cpus");
+        let seat = |cpu: u32| {
+            let folder = format!("/sys/devices/system/cpu/cpu{cpu}/topology");
+            Self {
+                core: list(&format!("{folder}/thread_siblings_list")).0.first().copied().unwrap_or(cpu),
+                package: super::setting(format!("{folder}/physical_package_id"))
+                    .and_then(|id| id.parse().ok())
+                    .unwrap_or(0),
+                is_efficiency_core: efficient.0.contains(&cpu),
+            }
+        };
+        (0..=present.0.last().copied().unwrap_or(0)).map(seat).collect()
+    }
+
+    pub fn domain(self) -> (u32, bool) {
+        (self.package, self.is_efficiency_core)
     }
 }
 

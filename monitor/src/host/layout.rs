@@ -19,6 +19,8 @@ pub struct KernelTypes {
     pub layout: Layout,
     /// BTF that names the `sched_switch` tracepoint and nothing else.
     pub switch_tracepoint: Vec<u8>,
+    /// Likewise for the save of a task's vector registers, where the kernel has what that takes.
+    pub fpu_tracepoint: Option<Vec<u8>>,
 }
 
 pub fn kernel_types(cgroups: &CgroupVersion) -> Result<KernelTypes> {
@@ -37,6 +39,8 @@ pub fn kernel_types(cgroups: &CgroupVersion) -> Result<KernelTypes> {
     let mut layout = Layout {
         task_state: at("task_struct.__state")?,
         task_flags: at("task_struct.flags")?,
+        task_priority: at("task_struct.prio")?,
+        regs_system_call: at("pt_regs.orig_ax")?,
         task_pid: at("task_struct.pid")?,
         task_tgid: at("task_struct.tgid")?,
         task_comm: at("task_struct.comm")?,
@@ -73,5 +77,11 @@ pub fn kernel_types(cgroups: &CgroupVersion) -> Result<KernelTypes> {
     let switch_tracepoint = btf
         .for_tracepoint("sched_switch")
         .context("this kernel has no BPF tracepoints: boot one built with CONFIG_BPF_EVENTS=y")?;
-    Ok(KernelTypes { layout, switch_tracepoint })
+    layout.fpu_fpstate = btf.offset("fpu.fpstate").unwrap_or(0);
+    let xfeatures = btf
+        .offset("fpstate.regs.xsave.header.xfeatures")
+        .or_else(|| btf.offset("fpu.state.xsave.header.xfeatures"));
+    layout.fpu_xfeatures = xfeatures.unwrap_or(0);
+    let fpu_tracepoint = xfeatures.and_then(|_| btf.for_tracepoint("x86_fpu_regs_deactivated"));
+    Ok(KernelTypes { layout, switch_tracepoint, fpu_tracepoint })
 }

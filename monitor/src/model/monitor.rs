@@ -1,14 +1,16 @@
 //! Gathers an interval's records into processes and threads.
 
 use foldhash::HashMap;
-use simdtop_ebpf::{Sample, Task, Totals};
+use simdtop_ebpf::{CpuTotals, Sample, Task, Totals};
 
 use super::{
     classifier::Classifier,
+    cost::{Costs, Trace},
+    dirty::DirtyUppers,
     profile::{Profiler, Spots},
     shapes::{Shapes, window},
-    snapshot::{Process, ProcessId, Snapshot, Thread, WideSite},
-    usage::Usage,
+    snapshot::{Machine, Process, ProcessId, Snapshot, Thread, WideSite},
+    usage::{State, Usage},
 };
 use crate::isa::{Width, Work};
 
@@ -34,6 +36,8 @@ struct Entry {
 
 struct Ticket {
     thread: u32,
+    cpu: u32,
+    clock_khz: u64,
     time_ns: u64,
     weight_ns: u64,
 }
@@ -50,6 +54,7 @@ struct Tally {
     threads: Vec<Entry>,
     index: HashMap<(ProcessId, u32), u32>,
     wide_sites: HashMap<(u32, u64), WideSite>,
+    trace: Trace,
     lost_samples: u64,
     lost_totals: u64,
 }
@@ -60,6 +65,9 @@ pub struct Monitor {
     programs: HashMap<ProcessId, Program>,
     tally: Tally,
     focus: Option<(ProcessId, Profiler)>,
+    costs: Costs,
+    dirty: DirtyUppers,
+    untracked_features: u32,
 }
 
 fn id_of(task: &Task) -> ProcessId {
@@ -92,7 +100,13 @@ impl Tally {
         Some(index)
     }
 
-    fn count(&mut self, address: u64, Ticket { thread, time_ns, weight_ns }: Ticket, work: Work) {
+    fn count(
+        &mut self,
+        address: u64,
+        Ticket { thread, cpu, clock_khz, time_ns, weight_ns }: Ticket,
+        work: Work,
+    ) {
+        self.trace.sample(thread, cpu, work, weight_ns, clock_khz);
         self.threads[thread as usize].usage.add_sample(work, weight_ns);
         if work.width.is_wide() && self.wide_sites.len() < MAX_WIDE_SITES {
             let new = WideSite { address, time_ns, width: work.width, weight_ns: 0 };
@@ -102,6 +116,14 @@ impl Tally {
 }
 
 impl Monitor {
+    pub fn new(machine: &Machine) -> Self {
+        Self {
+            costs: Costs::new(machine.seats.clone()),
+            untracked_features: !machine.tracked_features,
+            ..Self::default()
+        }
+    }
+
     pub fn sample(&mut self, sample: &Sample) {
         let Some(thread) = self.tally.thread(&sample.task) else {
             self.tally.lost_samples += 1;
@@ -111,7 +133,13 @@ impl Monitor {
         if let Some((_, profiler)) = self.focus.as_mut().filter(|(focus, _)| *focus == id) {
             profiler.sample(sample, &mut self.shapes);
         }
-        let ticket = Ticket { thread, time_ns: sample.task.time_ns, weight_ns: sample.weight_ns };
+        let ticket = Ticket {
+            thread,
+            cpu: sample.task.cpu,
+            clock_khz: sample.clock_khz,
+            time_ns: sample.task.time_ns,
+            weight_ns: sample.weight_ns,
+        };
         let Some(window) = window(sample) else {
             return self.tally.count(sample.ip, ticket, width_without_code(sample).into());
         };
@@ -131,6 +159,22 @@ impl Monitor {
         let entry = &mut self.tally.threads[thread as usize];
         entry.usage.cpu_ns += totals.runtime_ns;
         entry.ended |= totals.process_ended != 0;
+        entry.usage.add_counts(&totals.counts, totals.missing);
+        entry.usage.state += &State {
+            readings: totals.state.readings.into(),
+            in_use: totals.state.in_use.map(Into::into),
+            dirty_in_call: totals.state.dirty_in_call.into(),
+            dirty_preempted: totals.state.dirty_preempted.into(),
+            untracked: self.untracked_features,
+        };
+        // A thread that no sample hits can still inherit a license, so its place must be known.
+        if entry.usage.license().is_some_and(|license| license.raised() > 0.0) {
+            self.tally.trace.stay(thread, totals.task.cpu, 1);
+        }
+    }
+
+    pub fn cpu_totals(&mut self, cpu: u32, totals: &CpuTotals) {
+        self.tally.trace.cpu_totals(cpu, totals);
     }
 
     /// Starts, or with `None` ends, a profile of one process.
@@ -147,24 +191,29 @@ impl Monitor {
     }
 
     /// Ends the interval. The caller adds what takes a clock or I/O: times, users, cgroups and names.
-    pub fn close(&mut self) -> Snapshot {
+    pub fn close(&mut self, interval_s: f64) -> Snapshot {
         let history_limit = self.history_limit();
         self.programs.retain(|_, program| {
             program.classifier.settle(history_limit, |ip, ticket, work| self.tally.count(ip, ticket, work));
             program.idle_for += 1;
             program.idle_for <= EVIDENCE_LIFETIME
         });
-        let Tally { mut threads, wide_sites, lost_samples, lost_totals, .. } =
+        let Tally { mut threads, wide_sites, trace, lost_samples, lost_totals, .. } =
             std::mem::take(&mut self.tally);
         for ((thread, _), site) in wide_sites {
             threads[thread as usize].wide_sites.push(site);
         }
-        let mut snapshot = Snapshot::default();
+        trace.thread_clocks(|thread, clock| threads[thread].usage.clock += clock);
+        self.dirty.next_interval();
+        let mut snapshot = Snapshot { interval_s, ..Snapshot::default() };
         (snapshot.health.lost_samples, snapshot.health.lost_totals) = (lost_samples, lost_totals);
-        let mut order: Vec<_> = threads.iter_mut().map(|entry| (entry.id, entry)).collect();
-        order.sort_unstable_by_key(|(id, _)| *id);
-        for entries in order.chunk_by_mut(|(a, _), (b, _)| a == b) {
-            let mut process = gather(entries);
+        let mut process_of = vec![0; threads.len()];
+        let mut order: Vec<_> =
+            (0..).zip(&mut threads).map(|(index, entry)| (entry.id, index, entry)).collect();
+        order.sort_unstable_by_key(|(id, ..)| *id);
+        snapshot.processes.reserve_exact(order.chunk_by(|a, b| a.0 == b.0).count());
+        for entries in order.chunk_by_mut(|a, b| a.0 == b.0) {
+            let mut process = gather(entries, &mut self.dirty);
             snapshot.system += &process.usage;
             let same_process = |earlier: &&mut Process| {
                 (earlier.id.root_pid, earlier.id.start_ns) == (process.id.root_pid, process.id.start_ns)
@@ -182,8 +231,10 @@ impl Monitor {
             if process.exited {
                 self.programs.remove(&process.id);
             }
+            entries.iter().for_each(|(_, index, _)| process_of[*index] = snapshot.processes.len());
             snapshot.processes.push(process);
         }
+        snapshot.cpus = self.costs.settle(trace, &mut snapshot.processes, &process_of, interval_s);
         // Tasks outside our PID namespace count for the system, but `ps` does not show them.
         snapshot.processes.retain(|process| process.pid != 0);
         snapshot
@@ -196,8 +247,16 @@ pub(super) fn width_without_code(sample: &Sample) -> Width {
     if in_kernel { Width::Kernel } else { Width::Unknown }
 }
 
-fn gather(entries: &mut [(ProcessId, &mut Entry)]) -> Process {
-    let all = || entries.iter().map(|(_, entry)| entry);
+fn gather(entries: &mut [(ProcessId, usize, &mut Entry)], dirty: &mut DirtyUppers) -> Process {
+    let threads = Vec::from_iter(entries.iter_mut().map(|(id, _, entry)| Thread {
+        tid: entry.task.tid,
+        name: text(&entry.task.thread_name),
+        dirty_uppers: dirty.judge((*id, entry.task.root_tid), &entry.usage),
+        usage: std::mem::take(&mut entry.usage),
+        hot: None,
+        wide_sites: std::mem::take(&mut entry.wide_sites),
+    }));
+    let all = || entries.iter().map(|(.., entry)| entry);
     let latest = all().map(|entry| entry.task).max_by_key(|task| task.time_ns).unwrap_or_default();
     Process {
         id: id_of(&latest),
@@ -207,14 +266,9 @@ fn gather(entries: &mut [(ProcessId, &mut Entry)]) -> Process {
         cgroup_id: latest.cgroup_id,
         is_kernel_thread: latest.flags & Task::KERNEL_THREAD != 0,
         exited: all().any(|entry| entry.ended),
-        usage: all().map(|entry| &entry.usage).sum(),
-        threads: Vec::from_iter(entries.iter_mut().map(|(_, entry)| Thread {
-            tid: entry.task.tid,
-            name: text(&entry.task.thread_name),
-            usage: std::mem::take(&mut entry.usage),
-            hot: None,
-            wide_sites: std::mem::take(&mut entry.wide_sites),
-        })),
+        usage: threads.iter().map(|thread| &thread.usage).sum(),
+        dirty_uppers: threads.iter().filter_map(|thread| thread.dirty_uppers).max(),
+        threads,
         ..Process::default()
     }
 }
@@ -254,7 +308,7 @@ mod tests {
             monitor.totals(&Totals { task, runtime_ns: milliseconds * 1_000_000, ..Totals::default() });
         }
         monitor
-            .close()
+            .close(1.0)
             .processes
             .into_iter()
             .map(|row| (row.pid, row.name, row.usage.cpu_ns / 1_000_000))
@@ -296,8 +350,8 @@ mod tests {
         {
             monitor.sample(&Sample { task, flags, weight_ns: 1, ..Sample::zeroed() });
         }
-        let usage = monitor.close().system;
+        let usage = monitor.close(1.0).system;
         assert_eq!([Width::Kernel, Width::Unknown].map(|width| usage.share(width)), [Some(0.25), Some(0.75)]);
-        assert_eq!(monitor.close().system.share(Width::Scalar), None);
+        assert_eq!(monitor.close(1.0).system.share(Width::Scalar), None);
     }
 }

@@ -8,6 +8,8 @@ use super::{
     usage::Usage,
 };
 
+use crate::isa::Width;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Grouping {
     #[default]
@@ -53,6 +55,7 @@ pub struct Row<'a> {
     pub one_user: bool,
     pub usage: Cow<'a, Usage>,
     pub hot: Option<Cow<'a, Hot>>,
+    pub dirty_uppers: Option<Width>,
 }
 
 impl<'a> Row<'a> {
@@ -65,6 +68,7 @@ impl<'a> Row<'a> {
             one_user: true,
             usage: Cow::Borrowed(&process.usage),
             hot: process.hot.first().map(Cow::Borrowed),
+            dirty_uppers: process.dirty_uppers,
         }
     }
 }
@@ -89,6 +93,7 @@ fn thread_rows(process: &Process) -> impl Iterator<Item = Row<'_>> {
         number: thread.tid,
         usage: Cow::Borrowed(&thread.usage),
         hot: thread.hot.as_ref().map(Cow::Borrowed),
+        dirty_uppers: thread.dirty_uppers,
         ..Row::of(process)
     })
 }
@@ -104,5 +109,6 @@ fn group_row<'a>(name: Cow<'a, str>, members: &[&'a Process]) -> Option<Row<'a>>
         one_user: members.iter().all(|member| member.uid == process.uid),
         usage: Cow::Owned(members.iter().map(|member| &member.usage).sum()),
         hot: hot.into_iter().next().map(Cow::Owned),
+        dirty_uppers: members.iter().filter_map(|member| member.dirty_uppers).max(),
     })
 }

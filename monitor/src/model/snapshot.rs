@@ -3,9 +3,13 @@
 use foldhash::HashMap;
 use std::{cmp::Reverse, sync::Arc};
 
-use super::usage::Usage;
+use super::{clock::Comparison, usage::Usage};
 use crate::{
-    host::{OwnCost, cpu::CpuSet},
+    host::{
+        OwnCost,
+        cpu::{CpuSet, Seat},
+        models::{Counter, Downclocking},
+    },
     image::{Moment, Place},
     isa::Width,
 };
@@ -22,8 +26,26 @@ pub struct Machine {
     pub widest: Width,
     pub sampler: String,
     pub rate_hz: u32,
-    /// What cannot be measured here, and why.
-    pub limits: Vec<String>,
+    pub downclocking: Downclocking,
+    /// By CPU number.
+    pub seats: Vec<Seat>,
+    pub tracked_features: u32,
+    pub counters: Vec<Counter>,
+    pub sources: Vec<Source>,
+}
+
+/// A source of evidence, and how it works here or why it does not.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Source {
+    pub name: &'static str,
+    pub available: bool,
+    pub reason: String,
+}
+
+impl Source {
+    pub fn new(name: &'static str, finding: Result<String, String>) -> Self {
+        Self { name, available: finding.is_ok(), reason: finding.unwrap_or_else(|reason| reason) }
+    }
 }
 
 /// Every way in which an interval's figures can be incomplete.
@@ -72,7 +94,37 @@ pub struct Snapshot {
     pub own: OwnCost,
     /// Everything that ran, whether or not it was selected.
     pub system: Usage,
+    pub cpus: Vec<Cpu>,
     pub processes: Vec<Process>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Cpu {
+    pub number: u32,
+    pub seat: Seat,
+    pub usage: Usage,
+    pub clock: Option<Comparison>,
+    /// The PID and name of the process that ran most here.
+    pub busiest: Option<(u32, String)>,
+}
+
+/// Cycles at a license level that the process's own code does not explain.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Inheritance {
+    pub fraction: f64,
+    pub from: Option<Neighbour>,
+}
+
+/// The other party to an inherited license.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Neighbour {
+    pub pid: u32,
+    pub name: String,
+    /// It ran on the core's other hardware thread, rather than in turns on the same one.
+    pub on_sibling: bool,
+    /// Of the heir's cycles.
+    #[serde(skip)]
+    pub fraction: f64,
 }
 
 /// One program in one process: neither a reused PID nor an exec keeps it.
@@ -97,6 +149,12 @@ pub struct Process {
     pub usage: Usage,
     /// Wide functions, hottest first.
     pub hot: Vec<Hot>,
+    /// Set when any of its threads runs narrow code with uppers of this width dirty.
+    pub dirty_uppers: Option<Width>,
+    pub clock: Option<Comparison>,
+    pub inherited: Option<Box<Inheritance>>,
+    /// Those that inherit a license from it, the worst hit first.
+    pub heirs: Vec<Neighbour>,
     pub threads: Vec<Thread>,
 }
 
@@ -106,6 +164,7 @@ pub struct Thread {
     pub name: String,
     pub usage: Usage,
     pub hot: Option<Hot>,
+    pub dirty_uppers: Option<Width>,
     /// Emptied when they are named.
     pub wide_sites: Vec<WideSite>,
 }

@@ -1,8 +1,73 @@
 //! Counts and times. They add up, so threads, processes, groups and periods all share this type.
 
+use simdtop_ebpf::{COUNTERS, xfeature};
 use std::ops::AddAssign;
 
-use crate::isa::{Width, Work};
+use super::clock::Clock;
+use crate::{
+    host::models::Counter,
+    isa::{Width, Work},
+};
+
+/// A part of the register file, in the order of `xfeature::ALL`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    YmmDirty,
+    ZmmDirty,
+    ZmmHigh,
+    Amx,
+}
+
+impl Part {
+    pub const ALL: [Self; 4] = [Self::YmmDirty, Self::ZmmDirty, Self::ZmmHigh, Self::Amx];
+}
+
+/// The registers, as context switches found them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct State {
+    pub readings: u64,
+    pub in_use: [u64; Part::ALL.len()],
+    pub dirty_in_call: u64,
+    pub dirty_preempted: u64,
+    /// The `xfeature` bits that the CPU does not track.
+    pub untracked: u32,
+}
+
+impl State {
+    pub fn share(&self, part: Part) -> Option<f64> {
+        let is_known = self.readings > 0 && self.untracked & xfeature::ALL[part as usize] == 0;
+        is_known.then(|| self.in_use[part as usize] as f64 / self.readings as f64)
+    }
+
+    /// Dirty uppers of either width.
+    pub fn dirty(&self) -> Option<f64> {
+        [Part::YmmDirty, Part::ZmmDirty].into_iter().filter_map(|part| self.share(part)).reduce(f64::max)
+    }
+}
+
+impl AddAssign<&State> for State {
+    fn add_assign(&mut self, other: &State) {
+        self.readings += other.readings;
+        add_each(&mut self.in_use, &other.in_use);
+        self.dirty_in_call += other.dirty_in_call;
+        self.dirty_preempted += other.dirty_preempted;
+        self.untracked |= other.untracked;
+    }
+}
+
+/// Fractions of the cycles.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct License {
+    pub levels: [f64; 3],
+    pub throttle: Option<f64>,
+}
+
+impl License {
+    pub fn raised(self) -> f64 {
+        self.levels[1] + self.levels[2]
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Usage {
@@ -13,6 +78,12 @@ pub struct Usage {
     pub width_ns: [u64; Width::ALL.len()],
     /// The heavy part of that, for each of [`Width::WIDE`].
     pub heavy_ns: [u64; Width::WIDE.len()],
+    pub state: State,
+    /// By [`Counter`].
+    pub counts: [u64; COUNTERS],
+    /// A bit for each counter that was not running for all of this time.
+    pub missing: u32,
+    pub clock: Clock,
 }
 
 impl Usage {
@@ -22,6 +93,27 @@ impl Usage {
         if let Some(index) = Width::WIDE.iter().position(|&wide| work.heavy && wide == work.width) {
             self.heavy_ns[index] += weight_ns;
         }
+    }
+
+    pub fn add_counts(&mut self, counts: &[u64; COUNTERS], missing: u32) {
+        add_each(&mut self.counts, counts);
+        self.missing |= missing;
+    }
+
+    pub fn count(&self, counter: Counter) -> Option<u64> {
+        (self.missing & counter.bit() == 0 && self.cpu_ns > 0).then_some(self.counts[counter as usize])
+    }
+
+    pub fn license(&self) -> Option<License> {
+        let (one, two) = (self.count(Counter::Level1)?, self.count(Counter::Level2)?);
+        let zero = self
+            .count(Counter::Level0)
+            .or_else(|| Some(self.count(Counter::Cycles)?.saturating_sub(one + two)))?;
+        let all = Some(zero + one + two).filter(|&all| all > 0)? as f64;
+        Some(License {
+            levels: [zero, one, two].map(|cycles| cycles as f64 / all),
+            throttle: self.count(Counter::Throttle).map(|cycles| (cycles as f64 / all).min(1.0)),
+        })
     }
 
     pub fn cpu_s(&self) -> f64 {
@@ -43,6 +135,11 @@ impl Usage {
 
     pub fn share(&self, width: Width) -> Option<f64> {
         self.fraction(self.width_ns[width as usize])
+    }
+
+    /// The part of the time in heavy work of a wide width.
+    pub fn heavy_share(&self, width: Width) -> Option<f64> {
+        self.fraction(self.heavy_ns[Width::WIDE.iter().position(|&wide| wide == width)?])
     }
 
     pub fn wide_share(&self) -> Option<f64> {
@@ -70,6 +167,9 @@ impl AddAssign<&Usage> for Usage {
         self.samples += other.samples;
         add_each(&mut self.width_ns, &other.width_ns);
         add_each(&mut self.heavy_ns, &other.heavy_ns);
+        self.state += &other.state;
+        self.add_counts(&other.counts, other.missing);
+        self.clock += other.clock;
     }
 }
 

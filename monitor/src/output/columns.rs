@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::words::{self, GLYPHS, percent, printable};
 use crate::{
     isa::Width,
-    model::{Grouping, Row, Snapshot},
+    model::{Grouping, License, Row, RowId, Snapshot},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,16 +17,22 @@ pub enum Column {
     Share(Width),
     #[default]
     Wide,
+    Ghz,
+    Dirty,
+    License,
     Hot,
 }
 
 impl Column {
     pub fn all() -> impl Iterator<Item = Self> {
         let shares = Width::ALL.map(Self::Share);
-        [Self::Number, Self::User, Self::Name, Self::Cpu]
-            .into_iter()
-            .chain(shares)
-            .chain([Self::Wide, Self::Hot])
+        [Self::Number, Self::User, Self::Name, Self::Cpu].into_iter().chain(shares).chain([
+            Self::Wide,
+            Self::Ghz,
+            Self::Dirty,
+            Self::License,
+            Self::Hot,
+        ])
     }
 
     /// The name that `--sort` takes.
@@ -38,6 +44,9 @@ impl Column {
             Self::Cpu => "cpu",
             Self::Share(width) => width.name(),
             Self::Wide => "wide",
+            Self::Ghz => "ghz",
+            Self::Dirty => "dirty",
+            Self::License => "license",
             Self::Hot => "hot",
         }
     }
@@ -53,6 +62,9 @@ impl Column {
             (Self::Cpu, _) => "CPU%",
             (Self::Share(width), _) => ["SCAL", "128", "256", "512", "AMX", "KERN", "UNKN"][width as usize],
             (Self::Wide, _) => "WIDTH",
+            (Self::Ghz, _) => "GHZ",
+            (Self::Dirty, _) => "DIRTY",
+            (Self::License, _) => "LIC",
             (Self::Hot, _) => "HOT WIDE FUNCTION",
         }
     }
@@ -69,6 +81,9 @@ impl Column {
                 "a virtual machine's guest, or code that cannot be read or decoded"
             }
             Self::Wide => "█ AMX  ▓ 512  ▒ 256  ░ 128  · scalar  k kernel  ? unknown",
+            Self::Ghz => "the clock that it ran at; - with too few readings",
+            Self::Dirty => "percent of its switches with dirty uppers; ! when under narrow code",
+            Self::License => "percent of its cycles at license level 1 or 2; < when inherited",
             _ => return None,
         })
     }
@@ -78,7 +93,7 @@ impl Column {
     }
 
     pub fn is_numeric(self) -> bool {
-        matches!(self, Self::Number | Self::Cpu | Self::Share(_))
+        matches!(self, Self::Number | Self::Cpu | Self::Share(_) | Self::Ghz | Self::Dirty | Self::License)
     }
 
     /// `room` is the column's width, where that is fixed.
@@ -94,6 +109,18 @@ impl Column {
                 .into_iter()
                 .map(|width| GLYPHS[width as usize])
                 .collect(),
+            Self::Ghz => words::ghz(row.usage.clock.ghz()),
+            Self::Dirty => {
+                format!("{}{}", row.dirty_uppers.map_or("", |_| "!"), percent(row.usage.state.dirty()))
+            }
+            Self::License => {
+                let inherited = row.process.inherited.is_some() && !matches!(row.id, RowId::Group(_));
+                format!(
+                    "{}{}",
+                    if inherited { "<" } else { "" },
+                    percent(row.usage.license().map(License::raised))
+                )
+            }
             Self::Hot => row
                 .hot
                 .as_deref()
@@ -102,7 +129,7 @@ impl Column {
         }
     }
 
-    /// Amounts fall and names rise.
+    /// Amounts fall, names rise, and the slowest clock comes first.
     fn compare(self, a: &Row, b: &Row) -> Ordering {
         let falling = |amount: &dyn Fn(&Row) -> Option<f64>| {
             amount(b).partial_cmp(&amount(a)).unwrap_or(Ordering::Equal)
@@ -113,6 +140,9 @@ impl Column {
             Self::Name => a.name.cmp(&b.name),
             Self::Cpu => b.usage.cpu_ns.cmp(&a.usage.cpu_ns),
             Self::Share(width) => falling(&|row| row.usage.share(width)),
+            Self::Ghz => falling(&|row| row.usage.clock.ghz().map(|ghz| -ghz)),
+            Self::Dirty => b.dirty_uppers.cmp(&a.dirty_uppers).then(falling(&|row| row.usage.state.dirty())),
+            Self::License => falling(&|row| row.usage.license().map(License::raised)),
             Self::Wide => b.usage.wideness().cmp(&a.usage.wideness()),
             Self::Hot => {
                 let key = |row: &Row| (row.hot.is_none(), row.hot.as_ref().map(|hot| hot.function.clone()));

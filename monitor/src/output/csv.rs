@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use super::{View, words::printable};
 use crate::{
     isa::Width,
-    model::{Grouping, Row, RowId, Snapshot},
+    model::{Grouping, Part, Row, RowId, Snapshot},
 };
 
 /// A name as a field that no spreadsheet takes for a formula.
@@ -59,6 +59,35 @@ fn fields(grouping: Grouping) -> Vec<Field> {
     fields.push(field("hot_function", move |_, row| {
         optional(row.hot.as_ref().and_then(|hot| hot.function.as_deref()))
     }));
+    let parts = Part::ALL.into_iter().zip(["ymm_dirty", "zmm_dirty", "zmm_high", "amx_tiles"]);
+    fields.extend(parts.map(|(part, name)| field(name, move |_, row| decimal(row.usage.state.share(part)))));
+    fields.push(field("dirty_uppers", |_, row| {
+        row.usage.state.dirty().map_or(String::new(), |_| row.dirty_uppers.is_some().to_string())
+    }));
+    let levels = (0..).zip(["level0", "level1", "level2"]);
+    fields.extend(levels.map(|(level, name)| {
+        field(name, move |_, row| decimal(row.usage.license().map(|license| license.levels[level])))
+    }));
+    fields
+        .push(field("throttle", |_, row| decimal(row.usage.license().and_then(|license| license.throttle))));
+    fields.push(field("ghz", |_, row| decimal(row.usage.clock.ghz())));
+    if !grouping.joins_processes() {
+        fields.extend([
+            field("scalar_ghz", |_, row| decimal(row.process.clock.map(|clock| clock.scalar_ghz))),
+            field("slowdown", |_, row| decimal(row.process.clock.and_then(|clock| clock.slowdown))),
+            field("inherited", |_, row| {
+                decimal(
+                    row.usage
+                        .license()
+                        .map(|_| row.process.inherited.as_ref().map_or(0.0, |inherited| inherited.fraction)),
+                )
+            }),
+            field("inherited_from", |_, row| {
+                let from = row.process.inherited.as_ref().and_then(|inherited| inherited.from.as_ref());
+                from.map(|from| from.pid.to_string()).unwrap_or_default()
+            }),
+        ]);
+    }
     fields
 }
 

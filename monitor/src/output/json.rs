@@ -3,11 +3,17 @@
 use serde::{Serialize, Serializer};
 use std::io::{self, Write};
 
-use super::View;
+use super::{
+    View,
+    findings::{self, Finding},
+};
 use crate::{
-    host::OwnCost,
+    host::{
+        OwnCost,
+        models::{Counter, Downclocking},
+    },
     isa::Width,
-    model::{Grouping, Health, Row, Snapshot, Usage},
+    model::{self, Comparison, Grouping, Health, Inheritance, Part, Row, Snapshot, Usage},
 };
 
 /// A share for each width, or null without samples.
@@ -32,9 +38,11 @@ struct Line<'a> {
     rate_hz: u32,
     lost: u64,
     health: &'a Health,
-    limits: &'a [String],
+    downclocking: Downclocking,
     own: OwnCost,
     system: Figures<'a>,
+    cpus: Vec<Cpu<'a>>,
+    findings: Vec<Finding>,
     processes: Vec<Process<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Group<'a>>>,
@@ -45,6 +53,60 @@ struct Figures<'a> {
     cpu_s: f64,
     samples: u64,
     share: Shares<'a>,
+    heavy: Option<Pairs<Width, Option<f64>, 3>>,
+    state: Option<Pairs<Part, Option<f64>, 4>>,
+    license: Option<Pairs<&'static str, Option<f64>, 4>>,
+    counters: Option<Counts<'a>>,
+    ghz: Option<f64>,
+}
+
+/// An object with a fixed set of keys.
+struct Pairs<K, V, const N: usize>([(K, V); N]);
+
+impl<K: Serialize, V: Serialize, const N: usize> Serialize for Pairs<K, V, N> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
+    }
+}
+
+struct Counts<'a>(&'a Usage);
+
+impl Counts<'_> {
+    fn known(&self) -> impl Iterator<Item = (Counter, u64)> {
+        Counter::ALL.into_iter().filter_map(|counter| Some((counter, self.0.count(counter)?)))
+    }
+}
+
+impl Serialize for Counts<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.known())
+    }
+}
+
+#[derive(Serialize)]
+struct AgainstScalar {
+    scalar_ghz: Option<f64>,
+    slowdown: Option<f64>,
+}
+
+impl From<Option<Comparison>> for AgainstScalar {
+    fn from(clock: Option<Comparison>) -> Self {
+        Self {
+            scalar_ghz: clock.map(|clock| clock.scalar_ghz),
+            slowdown: clock.and_then(|clock| clock.slowdown),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Cpu<'a> {
+    cpu: u32,
+    core: u32,
+    package: u32,
+    #[serde(flatten)]
+    figures: Figures<'a>,
+    #[serde(flatten)]
+    clock: AgainstScalar,
 }
 
 #[derive(Serialize)]
@@ -65,6 +127,10 @@ struct Process<'a> {
     exited: bool,
     #[serde(flatten)]
     figures: Figures<'a>,
+    #[serde(flatten)]
+    clock: AgainstScalar,
+    dirty_uppers: Option<bool>,
+    inherited: Option<&'a Inheritance>,
     hot: Option<Hot<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     threads: Option<Vec<Thread<'a>>>,
@@ -74,6 +140,7 @@ struct Process<'a> {
 struct Thread<'a> {
     tid: u32,
     name: &'a str,
+    dirty_uppers: Option<bool>,
     #[serde(flatten)]
     figures: Figures<'a>,
     hot: Option<Hot<'a>>,
@@ -89,7 +156,35 @@ struct Group<'a> {
 }
 
 fn figures(usage: &Usage) -> Figures<'_> {
-    Figures { cpu_s: usage.cpu_s(), samples: usage.samples, share: Shares(usage) }
+    let license = |license: model::License| {
+        let [zero, one, two] = license.levels.map(Some);
+        Pairs([("level0", zero), ("level1", one), ("level2", two), ("throttle", license.throttle)])
+    };
+    Figures {
+        cpu_s: usage.cpu_s(),
+        samples: usage.samples,
+        share: Shares(usage),
+        heavy: (usage.samples > 0).then(|| Pairs(Width::WIDE.map(|width| (width, usage.heavy_share(width))))),
+        state: (usage.state.readings > 0)
+            .then(|| Pairs(Part::ALL.map(|part| (part, usage.state.share(part))))),
+        license: usage.license().map(license),
+        counters: Some(Counts(usage)).filter(|counts| counts.known().next().is_some()),
+        ghz: usage.clock.ghz(),
+    }
+}
+
+fn dirty_uppers(row: &Row) -> Option<bool> {
+    (row.dirty_uppers.is_some() || row.usage.state.dirty().is_some()).then_some(row.dirty_uppers.is_some())
+}
+
+fn cpu(cpu: &model::Cpu) -> Cpu<'_> {
+    Cpu {
+        cpu: cpu.number,
+        core: cpu.seat.core,
+        package: cpu.seat.package,
+        figures: figures(&cpu.usage),
+        clock: cpu.clock.into(),
+    }
 }
 
 fn hot<'a>(row: &'a Row) -> Option<Hot<'a>> {
@@ -105,6 +200,7 @@ fn process<'a>(row: &'a Row, threads: Option<&'a [Row]>) -> Process<'a> {
     let thread = |row: &'a Row| Thread {
         tid: row.number,
         name: &row.name,
+        dirty_uppers: dirty_uppers(row),
         figures: figures(&row.usage),
         hot: hot(row),
     };
@@ -115,6 +211,9 @@ fn process<'a>(row: &'a Row, threads: Option<&'a [Row]>) -> Process<'a> {
         user: row.process.user.as_deref(),
         cgroup: row.process.cgroup.as_deref(),
         exited: row.process.exited,
+        clock: row.process.clock.into(),
+        dirty_uppers: dirty_uppers(row),
+        inherited: row.process.inherited.as_deref(),
         figures: figures(&row.usage),
         hot: hot(row),
         threads: threads.map(|threads| threads.iter().map(thread).collect()),
@@ -142,9 +241,16 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot, view: View) -> io::Result
         rate_hz: machine.rate_hz,
         lost: snapshot.health.lost(),
         health: &snapshot.health,
-        limits: &machine.limits,
+        downclocking: machine.downclocking,
         own: snapshot.own,
         system: figures(&snapshot.system),
+        cpus: snapshot
+            .cpus
+            .iter()
+            .filter(|cpu| snapshot.health.watched_cpus.0.contains(&cpu.number))
+            .map(cpu)
+            .collect(),
+        findings: findings::all(snapshot),
         processes: processes
             .iter()
             .zip(&threads)

@@ -1,7 +1,9 @@
 //! Snapshots as text, JSON and CSV.
 
 pub mod columns;
+pub mod cpus;
 pub mod csv;
+pub mod findings;
 pub mod json;
 pub mod text;
 pub mod words;

@@ -6,6 +6,7 @@ use unicode_width::UnicodeWidthStr;
 use super::{
     View,
     columns::Column,
+    cpus, findings,
     words::{fit, local_time, percent, printable},
 };
 use crate::{
@@ -63,7 +64,7 @@ pub fn write_table(
     Ok(())
 }
 
-pub fn write(out: &mut dyn Write, snapshot: &Snapshot, view: View) -> io::Result<()> {
+pub fn write(out: &mut dyn Write, snapshot: &Snapshot, view: View, per_cpu: bool) -> io::Result<()> {
     let time = local_time(snapshot.time, "%F %T");
     writeln!(out, "simdtop {time}  {}  {}", printable(&snapshot.machine.host), machine(snapshot))?;
     let (interval, busy, lost) = (snapshot.interval_s, percent(Some(busy(snapshot))), snapshot.health.lost());
@@ -72,6 +73,18 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot, view: View) -> io::Result
     writeln!(out, "System: {}", shares(&snapshot.system))?;
     for problem in snapshot.health.problems() {
         writeln!(out, "Note: {problem}")?;
+    }
+    let findings = findings::all(snapshot);
+    for finding in &findings {
+        writeln!(out, "Finding: {}", finding.text)?;
+    }
+    if !findings.is_empty() {
+        writeln!(out, "{}", snapshot.machine.downclocking.sentence())?;
+    }
+    if per_cpu {
+        let lines = snapshot.cpus.iter().map(|cpu| cpus::cells(cpu, snapshot));
+        let to_right: Vec<_> = (0..cpus::TITLES.len()).map(|column| column < cpus::BAR).collect();
+        write_table(out, &to_right, std::iter::once(cpus::TITLES.map(Into::into).into()).chain(lines))?;
     }
     let columns: Vec<_> = Column::all().filter(|column| column.applies_to(view.grouping)).collect();
     let titles = columns.iter().map(|column| column.title(view.grouping).to_owned()).collect();

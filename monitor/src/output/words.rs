@@ -5,7 +5,7 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::{
     isa::Width,
-    model::{Hot, Usage},
+    model::{Comparison, Hot, Usage},
 };
 
 /// The glyph of each width in a bar. They differ, so a bar can be read without colour.
@@ -20,6 +20,21 @@ pub fn percent(fraction: Option<f64>) -> String {
         Some(percent @ ..99.95) => format!("{percent:.1}"),
         Some(percent) => format!("{percent:.0}"),
     }
+}
+
+pub fn ghz(ghz: Option<f64>) -> String {
+    ghz.map_or("-".into(), |ghz| format!("{ghz:.2}"))
+}
+
+/// A slowdown as a percentage; `=` within the noise, and `-` with no scalar work to compare with.
+pub fn slowdown(clock: Option<Comparison>) -> String {
+    clock.map_or("-".into(), |clock| clock.slowdown.map_or("=".into(), |slowdown| percent(Some(slowdown))))
+}
+
+/// Breaks text at spaces into lines of at most `width` columns. Later lines are indented.
+pub fn wrap(text: &str, width: usize) -> Vec<String> {
+    let options = textwrap::Options::new(width.max(8)).subsequent_indent("  ");
+    textwrap::wrap(text, options).into_iter().map(Cow::into_owned).collect()
 }
 
 /// A name that cannot move the cursor, change the terminal or reorder the text around it.

@@ -16,7 +16,7 @@ use super::{
     selection::Selection,
 };
 use crate::{
-    capture::{Capture, Record, Settings},
+    capture::{Capture, Counters, Record, Settings},
     host::{CostMeter, cpu::CpuSet},
     model::{Machine, Monitor, ProcessId, Snapshot, Spots},
 };
@@ -33,6 +33,7 @@ pub struct Options {
     pub duration: Option<Duration>,
     pub rate_hz: Option<u32>,
     pub cpus: Option<CpuSet>,
+    pub counters: Counters,
     pub selection: Selection,
 }
 
@@ -45,7 +46,13 @@ struct Unnamed {
 pub fn start(options: Options) -> Result<Pipeline> {
     crate::host::keep_memory_small();
     let cgroups = options.selection.cgroups.version();
-    let capture = Capture::start(Settings { rate_hz: options.rate_hz, cpus: options.cpus.clone(), cgroups })?;
+    let capture = Capture::start(Settings {
+        rate_hz: options.rate_hz,
+        cpus: options.cpus.clone(),
+        cgroups,
+        counters: options.counters,
+        interval: options.interval,
+    })?;
     let started = Instant::now();
     let (update_sender, updates) = mpsc::channel(1);
     let (commands, command_receiver) = mpsc::unbounded_channel();
@@ -77,7 +84,7 @@ async fn name(
         if let Some((id, spots)) = spots
             && let Some(profile) = namer.profile(spots).await
         {
-            drop(updates.send(Ok(Update::Profile(id, profile))).await);
+            drop(updates.send(Ok(Update::Profile(id, Box::new(profile)))).await);
         }
         if let Some(mut snapshot) = snapshot {
             namer.snapshot(&mut snapshot).await;
@@ -98,6 +105,7 @@ impl Intake {
         match record {
             Record::Sample(sample) => self.monitor.sample(sample),
             Record::Totals(totals) => self.monitor.totals(totals),
+            Record::CpuTotals(cpu, totals) => self.monitor.cpu_totals(cpu, totals),
             Record::Mapping(event) => self.lost_mappings += self.mailbox.post(event),
         }
     }
@@ -114,9 +122,10 @@ struct Sampling {
 
 impl Sampling {
     fn new(capture: Capture, options: Options, mailbox: Mailbox, started: Instant) -> Self {
+        let machine = Arc::new(capture.machine());
         Self {
-            machine: Arc::new(capture.machine()),
-            intake: Intake { monitor: Monitor::default(), mailbox, lost_mappings: 0 },
+            intake: Intake { monitor: Monitor::new(&machine), mailbox, lost_mappings: 0 },
+            machine,
             cost: CostMeter::start(),
             interval_start: started,
             capture,
@@ -176,7 +185,8 @@ impl Sampling {
     fn close(&mut self) -> Result<Unnamed> {
         let (now, time) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         self.capture.collect(&mut |record| self.intake.take(record))?;
-        let mut snapshot = self.intake.monitor.close();
+        let mut snapshot =
+            self.intake.monitor.close((now - std::mem::replace(&mut self.interval_start, now)).as_secs_f64());
         let mut health = self.capture.health()?;
         health.lost_samples += snapshot.health.lost_samples;
         health.lost_totals += snapshot.health.lost_totals;
@@ -184,7 +194,7 @@ impl Sampling {
         self.options.selection.apply(&mut snapshot.processes, self.capture.started_ns);
         let snapshot = Snapshot {
             time: time.as_secs_f64(),
-            interval_s: (now - std::mem::replace(&mut self.interval_start, now)).as_secs_f64(),
+
             machine: self.machine.clone(),
             own: self.cost.read(),
             health,

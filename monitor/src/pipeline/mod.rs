@@ -15,7 +15,7 @@ pub use selection::Selection;
 
 pub enum Update {
     Snapshot(Arc<Snapshot>),
-    Profile(ProcessId, Profile),
+    Profile(ProcessId, Box<Profile>),
 }
 
 pub enum Command {

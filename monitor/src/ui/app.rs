@@ -11,8 +11,9 @@ use std::sync::Arc;
 use super::{
     header::{self, History},
     help,
-    keys::{self, Action, Scope},
+    keys::{self, Action, Page, Scope},
     list::{Cursor, Step},
+    overview,
     process::ProcessScreen,
     style::{FAINT, TITLE},
     table::Table,
@@ -41,7 +42,7 @@ pub struct App {
     frozen: Option<(Arc<Snapshot>, History)>,
     table: Table,
     process: Option<ProcessScreen>,
-    help: Option<Cursor>,
+    page: Option<(Page, Cursor)>,
     typing_filter: bool,
 }
 
@@ -70,7 +71,7 @@ impl App {
                     screen.process.id == id && (self.frozen.is_none() || screen.profile.is_none())
                 };
                 if let Some(screen) = self.process.as_mut().filter(is_wanted) {
-                    screen.profile = Some(profile);
+                    screen.profile = Some(*profile);
                 }
             }
         }
@@ -82,7 +83,7 @@ impl App {
         if self.typing_filter && self.edit_filter(key) {
             return Effect::None;
         }
-        let scope = if self.help.is_some() { Scope::Everywhere } else { self.scope() };
+        let scope = if self.page.is_some() { Scope::Everywhere } else { self.scope() };
         keys::action(scope, key).map_or(Effect::None, |action| self.act(action))
     }
 
@@ -128,7 +129,13 @@ impl App {
                     .filter(|_| self.frozen.is_none())
                     .map(|latest| (latest, self.history.clone()))
             }
-            Action::Help => self.help = self.help.is_none().then(Cursor::default),
+            Action::Show(page) => {
+                self.page = self
+                    .page
+                    .as_ref()
+                    .is_none_or(|(shown, _)| *shown != page)
+                    .then(|| (page, Cursor::default()))
+            }
             Action::Redraw => return Effect::Redraw,
             Action::Suspend => return Effect::Suspend,
             Action::Quit => return Effect::Quit,
@@ -137,8 +144,8 @@ impl App {
     }
 
     fn step(&mut self, step: Step) {
-        match (&mut self.help, &mut self.process) {
-            (Some(cursor), _) | (None, Some(ProcessScreen { cursor, .. })) => cursor.step(step),
+        match (&mut self.page, &mut self.process) {
+            (Some((_, cursor)), _) | (None, Some(ProcessScreen { cursor, .. })) => cursor.step(step),
             (None, None) => self.table.step(step),
         }
     }
@@ -158,7 +165,7 @@ impl App {
     }
 
     fn back(&mut self) -> Effect {
-        if self.help.take().is_some() {
+        if self.page.take().is_some() {
         } else if self.process.take().is_some() {
             return Effect::Send(Command::Focus(None));
         } else if let Some((grouping, _)) = self.table.within.take() {
@@ -182,17 +189,25 @@ impl App {
         let [top, body, bottom] = Layout::vertical(heights).areas(frame.area());
         frame.render_widget(Text::from(header), top);
         frame.render_widget(self.footer(), bottom);
-        let scope = self.scope();
-        match (&mut self.help, &mut self.process, snapshot.as_deref()) {
-            (Some(cursor), _, snapshot) => cursor.scroll(frame, body, &help::lines(snapshot, scope)),
+        let (scope, width) = (self.scope(), body.width.into());
+        match (&mut self.page, &mut self.process, snapshot.as_deref()) {
+            (Some((Page::Help, cursor)), _, snapshot) => {
+                cursor.scroll(frame, body, &help::lines(snapshot, scope, width))
+            }
+            (Some((Page::Cpus, cursor)), _, Some(snapshot)) => {
+                cursor.scroll(frame, body, &overview::cpus(snapshot, width))
+            }
+            (Some((Page::Findings, cursor)), _, Some(snapshot)) => {
+                cursor.scroll(frame, body, &overview::findings(snapshot, width))
+            }
             (None, Some(screen), Some(snapshot)) => screen.draw(frame, body, snapshot),
             (None, None, Some(snapshot)) => self.table.draw(frame, body, snapshot),
-            (None, _, None) => {}
+            (_, _, None) => {}
         }
     }
 
     fn footer(&self) -> Line<'static> {
-        if self.help.is_some() {
+        if self.page.is_some() {
             return Line::styled("Up and Down scroll, Esc goes back", FAINT);
         }
         let filter = printable(&self.table.filter);

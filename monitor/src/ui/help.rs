@@ -8,19 +8,20 @@ use super::{
 };
 use crate::{
     model::{Grouping, Snapshot},
-    output::columns::Column,
+    output::{columns::Column, words::wrap},
 };
 
 fn entry(term: String, meaning: &str) -> Line<'static> {
     Line::from_iter([Span::styled(format!("  {term:<15}"), TITLE), meaning.to_owned().into()])
 }
 
-pub fn lines(snapshot: Option<&Snapshot>, from: Scope) -> Vec<Line<'static>> {
+pub fn lines(snapshot: Option<&Snapshot>, from: Scope, width: usize) -> Vec<Line<'static>> {
     let mut lines = Vec::new();
-    let notes = snapshot
-        .into_iter()
-        .flat_map(|snapshot| [snapshot.machine.limits.clone(), snapshot.health.problems()]);
-    let notes: Vec<_> = notes.flatten().map(|note| Line::raw(format!("  {note}"))).collect();
+    let sources =
+        snapshot.iter().flat_map(|snapshot| &snapshot.machine.sources).filter(|source| !source.available);
+    let missing = sources.map(|source| format!("No {}: {}.", source.name.replace('_', " "), source.reason));
+    let notes = missing.chain(snapshot.iter().flat_map(|snapshot| snapshot.health.problems()));
+    let notes: Vec<_> = notes.flat_map(|note| wrap(&format!("  {note}"), width)).map(Line::raw).collect();
     let keys = |scope: Scope| {
         let bindings = BINDINGS.iter().filter(|binding| binding.scope == scope);
         bindings
@@ -34,7 +35,7 @@ pub fn lines(snapshot: Option<&Snapshot>, from: Scope) -> Vec<Line<'static>> {
         ]))
     };
     let sections = [
-        ("On this machine", notes),
+        ("Why a figure is missing on this machine", notes),
         ("Keys on this screen", keys(from)),
         ("Columns", Column::all().filter_map(meaning).collect()),
         ("Keys everywhere", keys(Scope::Everywhere)),

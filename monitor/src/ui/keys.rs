@@ -22,10 +22,18 @@ pub enum Action {
     Threads,
     KernelThreads,
     Pause,
-    Help,
+    Show(Page),
     Redraw,
     Suspend,
     Quit,
+}
+
+/// A screen of text that opens over the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Page {
+    Help,
+    Cpus,
+    Findings,
 }
 
 /// Where a key works.
@@ -63,7 +71,7 @@ const fn ctrl(letter: char) -> KeyCode {
 pub const BINDINGS: &[Binding] = {
     use Scope::{Everywhere, Process, Table};
     &[
-        bind(Everywhere, &[Char('?'), Char('h'), F(1)], Action::Help, "help", "this help"),
+        bind(Everywhere, &[Char('?'), Char('h'), F(1)], Action::Show(Page::Help), "help", "this help"),
         bind(
             Table,
             &[KeyCode::Enter],
@@ -109,8 +117,22 @@ pub const BINDINGS: &[Binding] = {
             "group",
             "group by program, user, cgroup, or not at all",
         ),
-        bind(Table, &[Char('H')], Action::Threads, "threads", "a row for each thread"),
+        bind(Table, &[Char('H')], Action::Threads, "", "a row for each thread"),
         bind(Table, &[Char('K')], Action::KernelThreads, "", "hide or show kernel threads"),
+        bind(
+            Everywhere,
+            &[Char('c'), Char('1')],
+            Action::Show(Page::Cpus),
+            "CPUs",
+            "each CPU's width, clock and license",
+        ),
+        bind(
+            Everywhere,
+            &[Char('f')],
+            Action::Show(Page::Findings),
+            "findings",
+            "every finding, as a sentence",
+        ),
         bind(Process, &[KeyCode::Esc], Action::Back, "back", "back to the table"),
         bind(
             Everywhere,

@@ -1,10 +1,12 @@
 //! The screen: one loop owns the state, and draws it after each key, signal or update.
 
 mod app;
+mod costs;
 mod header;
 mod help;
 mod keys;
 mod list;
+mod overview;
 mod process;
 mod style;
 mod table;

@@ -7,7 +7,7 @@ use ratatui::{
 };
 
 use super::{
-    header,
+    costs, header,
     list::Cursor,
     style::{self, FAINT, TITLE},
     table::Grid,
@@ -51,7 +51,9 @@ impl ProcessScreen {
         let view = View::default().by(Grouping::Thread);
         let threads = view.rows(now);
         let grid = Grid::new(snapshot, &threads, view, area.width);
-        let mut lines = vec![Line::styled(title, TITLE.underlined()), grid.titles()];
+        let mut lines = vec![Line::styled(title, TITLE.underlined())];
+        lines.extend(now.into_iter().flat_map(|process| costs::lines(process, area.width.into())));
+        lines.push(grid.titles());
         lines.extend(threads.iter().take(THREADS).map(|row| grid.line(row)));
         if threads.len() > THREADS {
             lines.push(Line::styled(format!("and {} more threads", threads.len() - THREADS), FAINT));

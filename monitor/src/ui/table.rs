@@ -4,19 +4,22 @@ use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},
     style::Style,
-    text::{Line, Span},
+    text::{Line, Span, Text},
 };
 
 use super::{
     list::{Cursor, Step},
+    overview,
     style::{self, FAINT, TITLE},
 };
 use crate::{
+    host::models::Counter,
     isa::Width,
     model::{Grouping, Process, Row, RowId, Snapshot},
     output::{
         View,
         columns::Column,
+        findings,
         words::{self, fit, printable},
     },
 };
@@ -87,8 +90,23 @@ impl Table {
 
     pub fn draw(&mut self, frame: &mut Frame, area: Rect, snapshot: &Snapshot) {
         let rows = self.rows(snapshot);
-        let [titles, body, detail] =
-            Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)]).areas(area);
+        let findings = findings::all(snapshot);
+        let mut notes: Vec<_> = findings
+            .iter()
+            .flat_map(|finding| overview::finding_lines(finding, area.width.into()))
+            .take(usize::from(area.height / 6).min(4))
+            .collect();
+        if !notes.is_empty() {
+            notes.push(Line::styled(snapshot.machine.downclocking.sentence(), FAINT));
+        }
+        let heights = [
+            Constraint::Length(1),
+            Constraint::Fill(1),
+            Constraint::Length(notes.len() as u16),
+            Constraint::Length(1),
+        ];
+        let [titles, body, notes_area, detail] = Layout::vertical(heights).areas(area);
+        frame.render_widget(Text::from(notes), notes_area);
         let grid = Grid::new(snapshot, &rows, self.view, area.width);
         self.columns = grid.columns.iter().map(|(column, _)| *column).collect();
         frame.render_widget(grid.titles(), titles);
@@ -158,8 +176,8 @@ impl<'a> Grid<'a> {
                     12
                 }
             }
-            Column::Cpu => 5,
-            Column::Share(_) => 4,
+            Column::Cpu | Column::Dirty | Column::License => 5,
+            Column::Share(_) | Column::Ghz => 4,
             Column::Wide => {
                 if roomy {
                     12
@@ -179,20 +197,32 @@ impl<'a> Grid<'a> {
                 columns.retain(|(column, _)| *column != spare);
             }
         };
-        if snapshot.system.share(Width::Unknown) < Some(0.01) {
-            drop_for(HOT_ROOM, Column::Share(Width::Unknown));
-        }
-        for beyond in [Width::Amx, Width::V512].into_iter().filter(|&beyond| beyond > snapshot.machine.widest)
-        {
-            drop_for(HOT_ROOM / 2, Column::Share(beyond));
-        }
-        for spare in [
+        let system = &snapshot.system;
+        let beyond = |width: Width| (Column::Share(width), width > snapshot.machine.widest);
+        let empty = [
+            (Column::License, !snapshot.machine.counters.contains(&Counter::Level1)),
+            (Column::Share(Width::Unknown), system.share(Width::Unknown) < Some(0.01)),
+            beyond(Width::Amx),
+            beyond(Width::V512),
+        ];
+        empty
+            .into_iter()
+            .filter(|(_, is_empty)| *is_empty)
+            .take(2)
+            .for_each(|(column, _)| drop_for(HOT_ROOM, column));
+        drop_for(HOT_ROOM / 2, Column::Dirty);
+        empty
+            .into_iter()
+            .filter(|(_, is_empty)| *is_empty)
+            .for_each(|(column, _)| drop_for(HOT_ROOM / 2, column));
+        [Column::License, Column::Ghz].into_iter().for_each(|column| drop_for(HOT_ROOM / 3, column));
+        for column in [
             Column::User,
             Column::Share(Width::V128),
             Column::Share(Width::Kernel),
             Column::Share(Width::Scalar),
         ] {
-            drop_for(0, spare);
+            drop_for(0, column);
         }
         let rest = width.saturating_sub(used(&columns));
         columns.iter_mut().filter(|(column, _)| *column == Column::Hot).for_each(|(_, size)| *size = rest);
@@ -235,6 +265,7 @@ impl<'a> Grid<'a> {
                 }
                 Column::Share(_) => FAINT,
                 Column::Name if row.process.exited && !self.view.grouping.joins_processes() => FAINT,
+                Column::Name | Column::Dirty if row.dirty_uppers.is_some() => style::warning(),
                 _ => Style::new(),
             };
             match column {

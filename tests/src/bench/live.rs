@@ -94,10 +94,12 @@ fn switch_us() -> Result<f64> {
 pub fn context_switch(results: &mut Results) -> Result<()> {
     need_program("perf")?;
     results.note("a switch, unwatched", switch_us()?, "us");
-    results.at_most(
-        "added by simdtop",
-        added_by(9, || OnScreen::start(&mut simdtop("")), switch_us)?,
-        0.2,
+    let added = |arguments: &'static str| added_by(9, || OnScreen::start(&mut simdtop(arguments)), switch_us);
+    let without_counters = added("--no-counters")?;
+    results.at_most("added by simdtop, with register state", without_counters, 0.3, "us");
+    results.note(
+        "  and by each counter read, with 3 stand-ins",
+        (added("--stand-in-counters")? - without_counters) / 3.0,
         "us",
     );
     Ok(())

@@ -29,6 +29,7 @@ fn sites(count: usize) -> Result<Vec<Sample>> {
             ip_index: 64,
             ip: ip as u64,
             weight_ns: 1000,
+            clock_khz: if ip % 5 == 0 { 3_000_000 } else { 0 },
             code,
             ..Sample::zeroed()
         })
@@ -41,6 +42,7 @@ fn task(tid: u32, threads_each: u32) -> Task {
     Task {
         pid,
         root_pid: pid,
+        cpu: tid % 256,
         tid: tid + 1,
         root_tid: tid + 1,
         process_name: *b"synthetic\0\0\0\0\0\0\0",
@@ -62,7 +64,7 @@ fn intervals(sites: &[Sample], samples: u32, tasks: u32, threads_each: u32) -> V
         for tid in 0..tasks {
             monitor.totals(&Totals { task: task(tid, threads_each), runtime_ns: 1000, ..Totals::default() });
         }
-        black_box(monitor.close());
+        black_box(monitor.close(1.0));
         start.elapsed().as_secs_f64()
     };
     (0..21).map(interval).collect()

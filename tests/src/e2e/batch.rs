@@ -57,7 +57,7 @@ fn json_has_the_documented_fields() -> Result<()> {
 fn text_is_the_default_on_a_pipe_and_ends_quietly() -> Result<()> {
     for (format, expected) in [("", "CPU%"), ("--json", "processes"), ("--csv", "cpu_s")] {
         let text = shell(&format!(
-            "{{ {{ $simdtop -d 0.05 {format} 2>&3; echo \"status $?\" >&3; }} | head -n 4; }} 3>&1"
+            "{{ {{ $simdtop -d 0.05 {format} 2>&3; echo \"status $?\" >&3; }} | head -n 12; }} 3>&1"
         ))
         .text()?;
         ensure!(
@@ -156,7 +156,7 @@ fn bad_arguments_name_the_cause() -> Result<()> {
 }
 
 /// As another user, from a folder that this user can reach.
-fn as_nobody(capabilities: &str) -> Result<(tempfile::TempDir, std::process::Command)> {
+pub fn as_nobody(capabilities: &str, arguments: &str) -> Result<(tempfile::TempDir, std::process::Command)> {
     need_program("setpriv")?;
     let folder = tempfile::Builder::new()
         .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755))
@@ -166,12 +166,12 @@ fn as_nobody(capabilities: &str) -> Result<(tempfile::TempDir, std::process::Com
         "--reuid {NOBODY} --regid {NOBODY} --clear-groups --inh-caps {capabilities} --ambient-caps {capabilities}"
     );
     let mut setpriv = command("setpriv", &flags);
-    setpriv.arg(folder.path().join("simdtop")).args(["--json", "-n", "1", "-d", "0.3"]);
+    setpriv.arg(folder.path().join("simdtop")).args(arguments.split(' '));
     Ok((folder, setpriv))
 }
 
 fn without_privileges_there_is_one_message() -> Result<()> {
-    let message = as_nobody("-all")?.1.fails_with(2)?;
+    let message = as_nobody("-all", "-n 1")?.1.fails_with(2)?;
     ensure!(
         message.lines().count() == 1
             && message.contains("CAP_BPF and CAP_PERFMON")
@@ -186,7 +186,8 @@ fn two_capabilities_are_enough() -> Result<()> {
     let paranoid: i32 = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")?.trim().parse()?;
     need(paranoid <= 2, "this kernel's perf_event_paranoid demands CAP_SYS_ADMIN")?;
     let target = workload("mix --seconds 20 v256_divide").start()?;
-    let total = Total::of_pid(&as_nobody("+bpf,+perfmon")?.1.json_lines()?, target.pid());
+    let total =
+        Total::of_pid(&as_nobody("+bpf,+perfmon", "--json -n 1 -d 0.3")?.1.json_lines()?, target.pid());
     ensure!(total.share("v256") > 0.95, "{total:?}");
     Ok(())
 }

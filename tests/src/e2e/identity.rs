@@ -47,12 +47,7 @@ fn threads_that_started_before_simdtop() -> Result<()> {
 fn processes_that_live_20_ms() -> Result<()> {
     need_avx2()?;
     let children_s = || {
-        // SAFETY: getrusage fills the plain struct that it is given.
-        let usage = unsafe {
-            let mut usage = std::mem::zeroed::<libc::rusage>();
-            libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
-            usage
-        };
+        let usage = resource_usage(libc::RUSAGE_CHILDREN);
         [usage.ru_utime, usage.ru_stime]
             .iter()
             .map(|time| time.tv_sec as f64 + time.tv_usec as f64 / 1e6)

@@ -10,13 +10,19 @@ pub struct Test {
     run: fn() -> Result<()>,
 }
 
-macro_rules! tests {
+macro_rules! test_list {
     ($($test:ident),* $(,)?) => {
-        pub const TESTS: &[crate::Test] = &[$(crate::Test { name: concat!(module_path!(), "::", stringify!($test)), run: $test }),*];
+        &[$(crate::Test { name: concat!(module_path!(), "::", stringify!($test)), run: $test }),*]
     };
 }
 
+macro_rules! tests {
+    ($($test:ident),* $(,)?) => { pub const TESTS: &[crate::Test] = test_list![$($test),*]; };
+}
+
 mod batch;
+mod costs;
+mod guest;
 mod identity;
 mod real_programs;
 mod screen;
@@ -27,15 +33,21 @@ struct Arguments {
     /// Add the slow suites
     #[arg(long)]
     full: bool,
+    /// Run the suite of this guest instead. There a skip is a failure
+    #[arg(long)]
+    guest: Option<guest::Guest>,
     /// Run only tests whose name holds this
     filter: Option<String>,
 }
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let mut suites = vec![widths::TESTS, identity::TESTS, batch::TESTS, screen::TESTS];
+    let mut suites = vec![widths::TESTS, identity::TESTS, batch::TESTS, screen::TESTS, costs::TESTS];
     if arguments.full {
         suites.extend([real_programs::TESTS]);
+    }
+    if let Some(guest) = arguments.guest {
+        suites = vec![guest.tests()];
     }
     let (mut passed, mut failed, mut skipped) = (0, 0, 0);
     for test in suites
@@ -51,7 +63,7 @@ fn main() -> ExitCode {
                 passed += 1;
                 println!("ok ({:.1} s)", start.elapsed().as_secs_f64());
             }
-            Err(error) if error.is::<Skip>() => {
+            Err(error) if error.is::<Skip>() && arguments.guest.is_none() => {
                 skipped += 1;
                 println!("skipped: {error}");
             }

@@ -38,6 +38,16 @@ kernels! {
     v256_cache_miss v256_cache_miss_end,
     v512_sqrt v512_sqrt_end,
     v512_multiply v512_multiply_end,
+    v128_legacy_add v128_legacy_add_end,
+    v256_without_vzeroupper v256_without_vzeroupper_end,
+    v512_without_vzeroupper v512_without_vzeroupper_end,
+}
+
+/// A kernel that needs no table.
+pub fn plain(name: &str) -> Result<impl Fn(u64)> {
+    let (kernel, _) = find(name).ok().filter(|_| !name.ends_with("cache_miss")).context("no such kernel")?;
+    // SAFETY: the others touch only registers.
+    Ok(move |rounds| unsafe { kernel(rounds, std::ptr::null_mut()) })
 }
 
 /// One executable page between two that cannot be read.

@@ -33,6 +33,22 @@ enum Workload {
         threads: u32,
         naps: u32,
     },
+    /// Starts threads that are all alive at once, and prints the CPU time of them all
+    Crowd {
+        threads: usize,
+    },
+    /// For ever: a moment of this kernel, then a long loop of legacy SSE code
+    NarrowAfter {
+        kernel: String,
+        #[arg(long)]
+        nap: bool,
+    },
+    /// Times a long chain of multiplies, and prints the clock
+    Chain {
+        seconds: f64,
+    },
+    /// Takes page faults and naps, and prints the kernel's count of each
+    FaultsAndNaps,
     /// Spins on the time stamp counter, and prints each gap in it, in nanoseconds
     Gaps {
         seconds: f64,
@@ -64,13 +80,75 @@ fn main() -> Result<()> {
             for thread in (0..threads).map(spawn).collect::<Result<Vec<_>, _>>()? {
                 ensure!(thread.join().is_ok());
             }
+            print_usage();
+        }
+        Workload::Crowd { threads } => {
+            for _ in 0..threads {
+                start_sleeper()?;
+            }
+            print_usage();
+        }
+        Workload::NarrowAfter { kernel, nap } => {
+            let (wide, narrow) = (kernels::plain(&kernel)?, kernels::plain("v128_legacy_add")?);
+            loop {
+                wide(1);
+                narrow(300_000);
+                if nap {
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+            }
+        }
+        Workload::Chain { seconds } => {
+            const ROUNDS: u64 = 100_000;
+            let (chain, mut clocks) = (kernels::plain("scalar_multiply")?, Vec::new());
+            while mix::cpu_seconds(ClockId::ThreadCPUTime) < seconds {
+                let start = Instant::now();
+                chain(ROUNDS);
+                clocks.push((ROUNDS * 6) as f64 / start.elapsed().as_nanos() as f64);
+            }
+            clocks.sort_by(f64::total_cmp);
             println!(
                 "{}",
-                serde_json::json!({ "pid": std::process::id(), "cpu_s": mix::cpu_seconds(ClockId::ProcessCPUTime) })
+                serde_json::json!({ "pid": std::process::id(), "ghz": clocks.get(clocks.len() / 2) })
             );
+        }
+        Workload::FaultsAndNaps => {
+            let mut memory = Vec::new();
+            for _ in 0..2000 {
+                memory.push(black_box(vec![1_u8; 40_000]));
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            print_usage();
         }
         Workload::Gaps { seconds } => println!("{}", serde_json::json!(gaps(seconds))),
     }
+    Ok(())
+}
+
+fn print_usage() {
+    let usage = simdtop_tests::resource_usage(libc::RUSAGE_SELF);
+    let report = serde_json::json!({
+        "pid": std::process::id(),
+        "cpu_s": mix::cpu_seconds(ClockId::ProcessCPUTime),
+        "faults": usage.ru_minflt + usage.ru_majflt,
+        "switches": usage.ru_nvcsw + usage.ru_nivcsw,
+    });
+    println!("{report}");
+}
+
+/// A bare thread. Rust's own take four mappings each, and the kernel allows 65,530.
+fn start_sleeper() -> Result<()> {
+    extern "C" fn sleep(_: *mut libc::c_void) -> i32 {
+        loop {
+            rustix::event::pause();
+        }
+    }
+    let stack = Vec::leak(vec![0_u128; 64]).as_mut_ptr_range().end;
+    let flags =
+        libc::CLONE_VM | libc::CLONE_SIGHAND | libc::CLONE_THREAD | libc::CLONE_FILES | libc::CLONE_FS;
+    // SAFETY: the thread makes one raw system call, on a stack of its own that is never freed.
+    let thread = unsafe { libc::clone(sleep, stack.cast(), flags, std::ptr::null_mut()) };
+    ensure!(thread > 0, "cannot start a thread");
     Ok(())
 }
 
