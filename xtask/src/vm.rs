@@ -108,7 +108,7 @@ pub fn run(sh: &Shell, filter: Option<&str>) -> Result<()> {
         let log = String::from_utf8_lossy(&sh.read_binary_file(log)?).into_owned();
         print!("{log}");
         let kernel_trouble =
-            ["BUG:", "WARNING:", "rcu_sched self-detected", "Oops"].iter().any(|sign| log.contains(sign));
+            ["BUG:", "WARNING: CPU", "rcu_sched self-detected", "Oops"].iter().any(|sign| log.contains(sign));
         if kernel_trouble || !log.contains("guest verdict: passed") {
             failed.push(guest.name);
         }

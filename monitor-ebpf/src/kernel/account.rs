@@ -6,7 +6,7 @@ use aya_ebpf::{
     programs::{BtfTracePointContext, RawTracePointContext},
 };
 use core::sync::atomic::{Ordering, compiler_fence};
-use simdtop_ebpf::{Cpu, CpuTotals, Totals, kind};
+use simdtop_ebpf::{Cpu, CpuTotals, Slot, Totals, kind};
 
 use crate::{
     counters, rings, table,
@@ -77,14 +77,6 @@ pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool, read_counters: bool) {
     if read_counters {
         counters::add_deltas(&mut cpu.used.counts, &cpu.deltas);
     }
-    let add = |totals: &mut Totals, cpu: &Cpu| {
-        totals.runtime_ns += slice_ns;
-        totals.missing |= missing;
-        if read_counters {
-            counters::add_deltas(&mut totals.counts, &cpu.deltas);
-        }
-        totals.process_ended = u32::from(dead && current.process_ended());
-    };
     let slot = match table::find(cpu.half, current) {
         Some(slot) if current.is(&slot.totals.task) => Some(slot),
         found => {
@@ -98,20 +90,29 @@ pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool, read_counters: bool) {
             slot
         }
     };
-    let Some(slot) = slot else {
-        // SAFETY: a per-CPU map value, used only while charging, which does not nest.
-        let Some(totals) = SPARE.get_ptr_mut(0).map(|totals| unsafe { &mut *totals }) else { return };
-        reset(totals, current);
-        add(totals, cpu);
-        cpu.losses.table_full += 1;
-        return send(cpu, totals);
+    let (totals, owner) = match slot {
+        Some(Slot { totals, owner, .. }) => (totals, Some(owner)),
+        None => {
+            // SAFETY: a per-CPU map value, used only while charging, which does not nest.
+            let Some(totals) = SPARE.get_ptr_mut(0).map(|totals| unsafe { &mut *totals }) else { return };
+            reset(totals, current);
+            cpu.losses.table_full += 1;
+            (totals, None)
+        }
     };
-    add(&mut slot.totals, cpu);
-    if dead {
-        // Sent at once, so that short-lived processes do not fill the table.
-        send(cpu, &slot.totals);
+    totals.runtime_ns += slice_ns;
+    totals.missing |= missing;
+    if read_counters {
+        counters::add_deltas(&mut totals.counts, &cpu.deltas);
+    }
+    // A dead thread's totals go at once, so that short-lived processes do not fill the table.
+    if dead || owner.is_none() {
+        totals.process_ended = u32::from(dead && current.process_ended());
+        send(cpu, totals);
         compiler_fence(Ordering::SeqCst);
-        slot.owner = 0;
+        if let Some(owner) = owner {
+            *owner = 0;
+        }
     }
 }
 

@@ -1,10 +1,7 @@
 //! Reads the perf counters that user space has opened on each CPU.
 
 use aya_ebpf::{
-    bindings::{BPF_F_CURRENT_CPU, bpf_perf_event_value},
-    helpers::generated::bpf_perf_event_read_value,
-    macros::map,
-    maps::PerfEventArray,
+    bindings::BPF_F_CURRENT_CPU, helpers::generated::bpf_perf_event_read, macros::map, maps::PerfEventArray,
 };
 use simdtop_ebpf::{COUNTERS, Cpu};
 
@@ -30,13 +27,13 @@ event_arrays!(0 EVENTS_0 1 EVENTS_1 2 EVENTS_2 3 EVENTS_3 4 EVENTS_4 5 EVENTS_5 
 /// pinned, so the kernel stops them instead of multiplexing.
 #[inline(always)]
 pub fn read(event: u32) -> Option<u64> {
-    let mut value = bpf_perf_event_value { counter: 0, enabled: 0, running: 0 };
-    let array = core::ptr::from_ref(array(event)?).cast_mut().cast();
-    // SAFETY: the map is a perf event array, and the size is the value's own.
-    let error = unsafe {
-        bpf_perf_event_read_value(array, BPF_F_CURRENT_CPU as u64, &mut value, size_of_val(&value) as u32)
+    // Some 6.12 kernels refuse `bpf_perf_event_read_value` to tracing programs. This older helper
+    // mixes errors with values, which only matters for counts near 2^64.
+    // SAFETY: the map is a perf event array.
+    let value = unsafe {
+        bpf_perf_event_read(core::ptr::from_ref(array(event)?).cast_mut().cast(), BPF_F_CURRENT_CPU as u64)
     };
-    (error == 0).then_some(value.counter)
+    (value as i64 >= 0).then_some(value)
 }
 
 /// Sets `cpu.deltas` and `cpu.missing` to what was counted since the last call.

@@ -1,6 +1,7 @@
 //! Loads the kernel programs, opens the perf events, and drains their records.
 
 mod event;
+mod lockdown;
 mod nudge;
 mod plan;
 mod programs;
@@ -145,7 +146,7 @@ impl Capture {
 
     fn watch(&mut self, cpu: u32, cpu_count: usize) -> Result<()> {
         let sampler =
-            Sampler::open(cpu, cpu_count, self.rate_hz, &self.plan, self.programs.sample_program()?)?;
+            Sampler::open(cpu, cpu_count, self.rate_hz, &self.plan, self.programs.sample_program())?;
         let counters = self.plan.counters.iter().map(|&(counter, event)| (counter as u32, event));
         for (index, event) in
             counters.chain([APERF, MPERF].into_iter().zip(self.plan.aperf_mperf.into_iter().flatten()))

@@ -9,9 +9,9 @@ use aya::{
 use aya_log::EbpfLogger;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use simdtop_ebpf::{Config, Cpu, EVENTS_PER_CPU, MAX_RINGS, Sample, kind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use super::{Record, plan::Plan, refused, table::ThreadTable};
+use super::{Record, lockdown, plan::Plan, refused, table::ThreadTable};
 use crate::{
     host::{self, CgroupVersion, KernelTypes},
     process,
@@ -45,6 +45,7 @@ impl CpuStates {
 
 pub struct Programs {
     ebpf: Ebpf,
+    sample_program: OwnedFd,
     rings: Vec<RingBuf<MapData>>,
     /// An array of CPUs for each event.
     events: Vec<MapData>,
@@ -125,9 +126,7 @@ impl Programs {
         if let Some(btf) = kernel.fpu_tracepoint.as_ref().filter(|_| config.tracked_features != 0) {
             hook(&mut ebpf, "on_fpu_saved", "x86_fpu_regs_deactivated", btf)?;
         }
-        let sample: &mut PerfEvent =
-            ebpf.program_mut("on_sample").context("no sample program")?.try_into()?;
-        sample.load().context("the kernel refused the BPF program on_sample")?;
+        let sample_program = load_perf(&mut ebpf, "on_sample")?;
 
         let log = EbpfLogger::init(&mut ebpf)?;
         let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("no map {name}"));
@@ -138,11 +137,11 @@ impl Programs {
             _ => bail!("no array of perf events"),
         });
         let events = events.collect::<Result<_>>()?;
-        Ok(Self { rings, events, table, log, ebpf })
+        Ok(Self { sample_program, rings, events, table, log, ebpf })
     }
 
-    pub fn sample_program(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.ebpf.program("on_sample").context("no sample program")?.fd()?.as_fd())
+    pub fn sample_program(&self) -> BorrowedFd<'_> {
+        self.sample_program.as_fd()
     }
 
     pub fn ring_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -211,6 +210,18 @@ fn load_raw<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint>
         ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?;
     program.load().with_context(|| format!("the kernel refused the BPF program {name}"))?;
     Ok(program)
+}
+
+fn load_perf(ebpf: &mut Ebpf, name: &str) -> Result<OwnedFd> {
+    let mut load = || {
+        if host::access::lockdown_hides_kernel() {
+            return lockdown::load_perf_program(OBJECT, ebpf, name);
+        }
+        let program: &mut PerfEvent = ebpf.program_mut(name).context("no such program")?.try_into()?;
+        program.load()?;
+        Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+    };
+    load().with_context(|| format!("the kernel refused the BPF program {name}"))
 }
 
 fn hook(ebpf: &mut Ebpf, name: &str, tracepoint: &str, btf: &[u8]) -> Result<()> {

@@ -112,7 +112,7 @@ fn throttling_is_counted() -> Result<()> {
 fn a_full_table_is_counted() -> Result<()> {
     let monitor = shell("exec $simdtop --json -d 3600 -F 13 -o /tmp/full").start()?;
     eventually("simdtop to start", || Ok(fs::metadata("/tmp/full").ok()))?;
-    let truth = workload("crowd 17000").json()?;
+    let truth = shell("echo 40000 > /proc/sys/kernel/threads-max; $workload crowd 17000").json()?;
     monitor.signal(rustix::process::Signal::INT)?;
     let line: serde_json::Value =
         eventually("the report", || Ok(serde_json::from_slice(&fs::read("/tmp/full")?).ok()))?;
