@@ -9,6 +9,7 @@ use bytemuck::{Pod, Zeroable};
 pub const MAX_RINGS: u32 = 4;
 /// Code bytes in a sample.
 pub const CODE_BYTES: usize = 128;
+pub const PAGE: u64 = 4096;
 
 /// Counters that are charged to tasks. User space gives each index its meaning.
 pub const COUNTERS: usize = 8;
@@ -45,6 +46,9 @@ pub struct Layout {
     pub task_cred: u32,
     pub task_signal: u32,
     pub task_thread_pid: u32,
+    pub task_mm: u32,
+    pub task_fs_base: u32,
+    pub mm_start_stack: u32,
     /// Zero on a kernel without cgroups.
     pub task_cgroups: u32,
     pub cred_euid: u32,
@@ -92,6 +96,8 @@ pub struct Config {
     pub chain_every: u32,
     /// Non-zero when samples come by cycles, so their weight must be measured: the most that one can weigh.
     pub max_weight_ns: u32,
+    /// Non-zero where user memory may be read while the kernel was interrupted.
+    pub stacks_from_kernel_mode: u32,
 }
 
 /// Who ran. Every record carries it, so a process that has already exited still has a name.
@@ -152,6 +158,20 @@ impl Sample {
     pub const HAS_CODE: u16 = 4;
     /// The PMU gave the address of the instruction itself, not of a later one.
     pub const EXACT: u16 = 8;
+}
+
+/// A sample of a profiled task. A copy of its stack follows it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct DeepSample {
+    pub sample: Sample,
+    /// User mode's, in DWARF's order.
+    pub registers: [u64; 17],
+    /// The address of the copy's first byte, and its length.
+    pub stack_base: u64,
+    pub stack_bytes: u64,
+    /// Where the stack ends; zero if unknown.
+    pub stack_top: u64,
 }
 
 /// What one thread used since its totals last reached user space.

@@ -168,3 +168,9 @@ pub fn resource_usage(who: i32) -> libc::rusage {
         usage
     }
 }
+
+/// Of all children that have been waited for.
+pub fn children_cpu_s() -> f64 {
+    let usage = resource_usage(libc::RUSAGE_CHILDREN);
+    [usage.ru_utime, usage.ru_stime].iter().map(|time| time.tv_sec as f64 + time.tv_usec as f64 / 1e6).sum()
+}

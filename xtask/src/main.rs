@@ -103,5 +103,8 @@ fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
     ebpf::lint(sh)?;
+    tools::unless_present(sh, "javac", "default-jdk-headless")?;
+    let classes = tools::target_dir(sh).join("java");
+    cmd!(sh, "javac -Xlint:all -Werror -d {classes} tests/programs/VectorLoop.java").run()?;
     Ok(cmd!(sh, "shellcheck .ci/run").run()?)
 }

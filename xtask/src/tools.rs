@@ -69,12 +69,20 @@ pub fn conda(sh: &Shell, package: &str) -> Result<PathBuf> {
     Ok(prefix)
 }
 
+/// For tools that are often installed by other means.
+pub fn unless_present(sh: &Shell, program: &str, package: &str) -> Result<()> {
+    if has(sh, program) { Ok(()) } else { apt(sh, &[package]) }
+}
+
 pub fn for_tests(sh: &Shell) -> Result<()> {
-    apt(sh, &["binutils", "gcc", "tmux", "util-linux"])
+    apt(sh, &["binutils", "gcc", "libc6-dev", "tmux", "util-linux", "xz-utils"])
 }
 
 pub fn for_full_tests(sh: &Shell) -> Result<()> {
-    apt(sh, &["default-jdk-headless", "linux-perf", "openssl", "python3-venv", "x264"])?;
+    apt(sh, &["chromium", "linux-perf", "openssl", "python3-venv", "time", "x264"])?;
+    for (program, package) in [("go", "golang-go"), ("java", "default-jdk-headless"), ("node", "nodejs")] {
+        unless_present(sh, program, package)?;
+    }
     let python = cache_dir()?.join("python");
     if !python.exists() {
         cmd!(sh, "python3 -m venv {python}").run()?;

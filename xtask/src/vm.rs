@@ -9,7 +9,7 @@ use crate::tools;
 const LINUX_6_1: &str = "linux-image-cloud-amd64";
 const LINUX_6_12: &str = "linux-image-6.12-cloud-amd64";
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1";
-const TIME_LIMIT_S: &str = "900";
+const TIME_LIMIT_S: &str = "400";
 
 enum Emulator {
     Qemu {

@@ -15,7 +15,7 @@ pub fn measure(cpu: &mut Cpu) -> u32 {
     if config!(tsc_khz) != 0 {
         let khz = since_last_sample(cpu);
         // After a switch, part of that time was another task's.
-        if cpu.samples_in_slice > 0 || !has_chain {
+        if cpu.samples_in_slice > 0 && khz != 0 || !has_chain {
             return khz;
         }
     }

@@ -9,6 +9,7 @@ mod config;
 mod account;
 mod clock;
 mod counters;
+mod profile;
 mod rings;
 mod sample;
 mod state;

@@ -1,14 +1,13 @@
 //! Takes a sample: who runs, where, and the code around that place.
 
 use aya_ebpf::{helpers::generated::bpf_probe_read_user, macros::perf_event, programs::PerfEventContext};
-use simdtop_ebpf::{CODE_BYTES, Cpu, Sample, kind};
+use simdtop_ebpf::{CODE_BYTES, Cpu, PAGE, Sample, kind};
 
 use crate::{
     account, clock, rings,
     task::{Thread, now_ns},
 };
 
-const PAGE: u64 = 4096;
 const USER_32_BIT_CS: u64 = 0x23;
 /// PEBS and IBS set this otherwise unused flag.
 const EXACT_IP: u64 = 1 << 3;
@@ -18,9 +17,7 @@ pub fn on_sample(ctx: PerfEventContext) -> u32 {
     let current = Thread::current();
     let Some(cpu) = account::this_cpu() else { return 0 };
     // SAFETY: the verifier checks reads of the context.
-    let (ip, cs, eflags, period) = unsafe {
-        ((*ctx.ctx).regs.rip, (*ctx.ctx).regs.cs, (*ctx.ctx).regs.eflags, (*ctx.ctx).sample_period)
-    };
+    let period = unsafe { (*ctx.ctx).sample_period };
     let weight_ns = if config!(max_weight_ns) == 0 { period } else { busy_since_last_sample(cpu) };
     if current.is_idle() {
         return 0;
@@ -38,8 +35,23 @@ pub fn on_sample(ctx: PerfEventContext) -> u32 {
         cpu.losses.samples += 1;
         return 0;
     };
-    // SAFETY: every bit pattern is a `Sample`, and each field is written below.
-    let sample = unsafe { entry.assume_init_mut() };
+    // SAFETY: every bit pattern is a `Sample`, and each field is written.
+    fill(unsafe { entry.assume_init_mut() }, &ctx, current, weight_ns, clock_khz);
+    entry.submit(wake);
+    // Zero keeps perf from writing a record of its own.
+    0
+}
+
+#[inline(always)]
+pub fn is_kernel_mode(ctx: &PerfEventContext) -> bool {
+    // SAFETY: the verifier checks reads of the context.
+    unsafe { (*ctx.ctx).regs.cs & 3 == 0 }
+}
+
+#[inline(always)]
+pub fn fill(sample: &mut Sample, ctx: &PerfEventContext, current: Thread, weight_ns: u64, clock_khz: u32) {
+    // SAFETY: the verifier checks reads of the context.
+    let (ip, cs, eflags) = unsafe { ((*ctx.ctx).regs.rip, (*ctx.ctx).regs.cs, (*ctx.ctx).regs.eflags) };
     sample.kind = kind::SAMPLE;
     sample.ip = ip;
     sample.weight_ns = weight_ns;
@@ -56,9 +68,6 @@ pub fn on_sample(ctx: PerfEventContext) -> u32 {
     if eflags & EXACT_IP != 0 {
         sample.flags |= Sample::EXACT;
     }
-    entry.submit(wake);
-    // Zero keeps perf from writing a record of its own.
-    0
 }
 
 /// A slowed core takes longer over the same number of cycles, so counting samples would read wide code low.

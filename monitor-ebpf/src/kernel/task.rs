@@ -107,6 +107,15 @@ impl Thread {
         Typed(unsafe { bpf_task_pt_regs(self.0.0.cast_mut().cast()) } as *const u8)
     }
 
+    /// Where the process's first stack starts, and this thread's thread-local storage.
+    #[inline(always)]
+    pub fn stack_tops(self) -> (u64, u64) {
+        (
+            self.0.follow(config!(layout.task_mm)).read(config!(layout.mm_start_stack)),
+            self.0.read(config!(layout.task_fs_base)),
+        )
+    }
+
     #[inline(always)]
     pub fn is_in_system_call(self) -> bool {
         self.user_registers().read::<i64>(config!(layout.regs_system_call)) >= 0

@@ -13,6 +13,8 @@ pub struct Event {
 
 impl Event {
     pub const CPU_CLOCK: Self = Self { pmu: 1, config: 0 };
+    /// Counts nothing, for the sake of the kernel's reports.
+    pub const NOTHING: Self = Self { pmu: 1, config: 9 };
 
     /// On a hybrid part, the upper half of a generic event's code names the PMU.
     pub fn cycles(pmu: &CorePmu) -> Self {

@@ -1,22 +1,22 @@
 //! Loads the kernel programs, opens the perf events, and drains their records.
 
+mod deep;
 mod event;
+mod event_name;
 mod lockdown;
 mod nudge;
+mod object;
 mod plan;
 mod programs;
 mod rate;
 mod sampler;
 mod table;
+mod wake;
 
-use anyhow::{Context, Result, ensure};
-use rustix::event::epoll;
+use anyhow::{Result, ensure};
+
 use simdtop_ebpf::{APERF, CpuTotals, Losses, MPERF, Sample, Totals};
-use std::{
-    collections::BTreeMap,
-    os::fd::{AsFd, OwnedFd},
-};
-use tokio::io::{Interest, unix::AsyncFd};
+use std::{collections::BTreeMap, os::fd::AsFd};
 
 use crate::{
     host::{
@@ -27,15 +27,20 @@ use crate::{
     image::MappingEvent,
     model::{Health, Machine},
 };
+pub use deep::{DeepCapture, DeepSettings};
+pub use event_name::NamedEvent;
 use nudge::Nudger;
+use object::{CpuStates, refused};
 pub use plan::{Counters, Plan};
-use programs::{CpuStates, Programs};
+use programs::Programs;
 pub use rate::MAX_RATE_HZ;
 use sampler::{Sampler, SideBand};
+use wake::Wake;
 
 pub struct Settings {
-    /// `None` picks a rate that suits the number of CPUs.
+    /// `None` is the default rate, or less where there are many CPUs.
     pub rate_hz: Option<u32>,
+    pub default_rate_hz: u32,
     /// `None` is every CPU that is not isolated.
     pub cpus: Option<CpuSet>,
     pub cgroups: CgroupVersion,
@@ -61,7 +66,7 @@ pub struct Capture {
     chosen_cpus: Option<CpuSet>,
     rate_hz: u32,
     /// Readable when any ring is filling.
-    wake: OwnedFd,
+    pub wake: Wake,
     losses: Losses,
     pub started_ns: u64,
 }
@@ -70,14 +75,8 @@ fn wanted_cpus(chosen: Option<&CpuSet>, online: &CpuSet) -> CpuSet {
     chosen.map_or_else(|| online.without(&CpuSet::isolated()), |chosen| CpuSet(&chosen.0 & &online.0))
 }
 
-/// Adds the likely cause and the remedy to a refusal by the kernel.
-fn refused(error: anyhow::Error) -> anyhow::Error {
-    log::info!("{error:?}");
-    anyhow::anyhow!("{error}: {}. {}", error.root_cause(), host::access::explain_refusal())
-}
-
 impl Capture {
-    /// Call it before starting any thread: see [`Programs::load`].
+    /// Call it before starting any thread: see `Object::load`.
     pub fn start(settings: Settings) -> Result<Self> {
         host::access::check()?;
         host::access::raise_open_file_limit();
@@ -86,28 +85,28 @@ impl Capture {
         ensure!(absent.0.is_empty(), "--cpus names CPU {absent}, but this machine has CPUs {present}");
         let cpus = wanted_cpus(settings.cpus.as_ref(), &online);
         ensure!(!cpus.0.is_empty(), "none of the CPUs to watch is online: choose among {online} with --cpus");
-        let rate_hz = rate::choose(settings.rate_hz, cpus.0.len());
+        let rate_hz = rate::choose(settings.rate_hz, settings.default_rate_hz, cpus.0.len());
 
         let kernel = host::kernel_types(&settings.cgroups)?;
         let plan = Plan::make(Some(&kernel), settings.counters, &cpus);
         let programs = Programs::load(&kernel, &plan, &settings.cgroups, cpus.0.len(), rate_hz)?;
-        let nudge = || Nudger::start(programs.cpu_states()?, settings.interval, rate_hz);
+        let nudge = || Nudger::start(programs.object.cpu_states()?, settings.interval, rate_hz);
         let mut capture = Self {
             samplers: BTreeMap::new(),
             side_band: SideBand::new(),
             chosen_cpus: settings.cpus,
             rate_hz,
-            wake: epoll::create(epoll::CreateFlags::CLOEXEC).context("cannot create an epoll instance")?,
+            wake: Wake::new()?,
             losses: Losses::default(),
             started_ns: 0,
-            states: programs.cpu_states()?,
+            states: programs.object.cpu_states()?,
             _nudger: (plan.tracked_features != 0).then(nudge).transpose()?,
             seats: Seat::all(&present),
             plan,
             programs,
         };
-        for ring in capture.programs.ring_fds() {
-            capture.wake_on(ring)?;
+        for ring in capture.programs.rings.fds() {
+            capture.wake.add(ring)?;
         }
         for &cpu in &cpus.0 {
             capture.watch(cpu, cpus.0.len()).map_err(refused)?;
@@ -131,22 +130,13 @@ impl Capture {
         }
     }
 
-    /// Becomes readable when it is time to [`drain`](Self::drain).
-    pub fn filling(&self) -> Result<AsyncFd<OwnedFd>> {
-        // SAFETY: the `AsyncFd` owns its copy of the descriptor.
-        unsafe { AsyncFd::register_with_interest(self.wake.try_clone()?, Interest::READABLE) }
-            .context("cannot wait on the rings")
-    }
-
-    fn wake_on(&self, ring: impl AsFd) -> Result<()> {
-        // Edge-triggered, because a BPF ring counts as readable from its first byte.
-        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
-        epoll::add(&self.wake, ring, epoll::EventData::new_u64(0), flags).context("cannot wait on a ring")
-    }
-
     fn watch(&mut self, cpu: u32, cpu_count: usize) -> Result<()> {
-        let sampler =
-            Sampler::open(cpu, cpu_count, self.rate_hz, &self.plan, self.programs.sample_program())?;
+        let sampler = Sampler::open(
+            self.plan.sampler(cpu, self.rate_hz),
+            cpu,
+            cpu_count,
+            Some(self.programs.sample_program.as_fd()),
+        )?;
         let counters = self.plan.counters.iter().map(|&(counter, event)| (counter as u32, event));
         for (index, event) in
             counters.chain([APERF, MPERF].into_iter().zip(self.plan.aperf_mperf.into_iter().flatten()))
@@ -158,17 +148,14 @@ impl Capture {
                 log::info!("CPU {cpu} does not count {event:?}: {error}");
             }
         }
-        self.wake_on(&sampler)?;
+        self.wake.add(&sampler)?;
         self.programs.flush(cpu)?;
         self.samplers.insert(cpu, sampler);
         Ok(())
     }
 
     pub fn drain(&mut self, sink: &mut impl FnMut(Record)) {
-        // Clears the wake-ups. Which ring it was does not matter, as all are read.
-        let mut events = Vec::with_capacity(self.samplers.len() + 8);
-        let _ =
-            epoll::wait(&self.wake, rustix::buffer::spare_capacity(&mut events), Some(&Default::default()));
+        self.wake.clear();
         self.programs.drain(sink);
         for sampler in self.samplers.values_mut() {
             self.side_band.drain(sampler, sink);

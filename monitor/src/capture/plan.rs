@@ -73,6 +73,19 @@ impl Plan {
         plan
     }
 
+    pub fn sampler(&self, cpu: u32, rate_hz: u32) -> Builder<'static> {
+        match self.precise.iter().find(|pmu| pmu.serves(cpu)) {
+            Some(pmu) => {
+                Event::cycles(pmu).precise_sampler(cpu, u64::from(self.tsc_khz) * 1000 / u64::from(rate_hz))
+            }
+            None => {
+                let mut timer = Event::CPU_CLOCK.on_cpu(cpu);
+                timer.sample_period(1_000_000_000 / u64::from(rate_hz)).exclude_idle(true);
+                timer
+            }
+        }
+    }
+
     pub fn sampler_name(&self) -> &'static str {
         match (self.precise.is_empty(), models::vendor()) {
             (true, _) => "cpu-clock",

@@ -3,13 +3,13 @@
 
 use anyhow::{Context, Result};
 use foldhash::HashMap;
-use perf_event::{Clock, SampleFlag, data};
+use perf_event::{Builder, Clock, SampleFlag, data};
 use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     time::Duration,
 };
 
-use super::{Record, event::Event, plan::Plan};
+use super::Record;
 use crate::image::{Backing, Change, FileOffset, Mapping, MappingEvent};
 
 pub struct Sampler {
@@ -18,24 +18,19 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn open(cpu: u32, cpu_count: usize, rate_hz: u32, plan: &Plan, program: BorrowedFd) -> Result<Self> {
-        let mut builder = match plan.precise.iter().find(|pmu| pmu.serves(cpu)) {
-            Some(pmu) => {
-                Event::cycles(pmu).precise_sampler(cpu, u64::from(plan.tsc_khz) * 1000 / u64::from(rate_hz))
-            }
-            None => {
-                let mut timer = Event::CPU_CLOCK.on_cpu(cpu);
-                timer.sample_period(1_000_000_000 / u64::from(rate_hz)).exclude_idle(true);
-                timer
-            }
-        };
+    pub fn open(
+        mut builder: Builder,
+        cpu: u32,
+        cpu_count: usize,
+        program: Option<BorrowedFd>,
+    ) -> Result<Self> {
         builder.mmap(true).mmap2(true).comm(true).comm_exec(true).task(true);
         // The clock that the kernel programs read.
         builder.sample_id_all(true).sample(SampleFlag::TIME).clockid(Clock::MONOTONIC);
         let ring_bytes = ((4 << 20) / cpu_count).clamp(32 << 10, 256 << 10);
         let open = || {
             let mut event = builder.build()?.sampled(ring_bytes)?;
-            event.set_bpf(program.as_raw_fd())?;
+            program.map_or(Ok(()), |program| event.set_bpf(program.as_raw_fd()))?;
             event.enable()?;
             std::io::Result::Ok(event)
         };

@@ -11,7 +11,7 @@ use std::{
 use crate::{
     capture::{Counters, MAX_RATE_HZ},
     host::cpu::CpuSet,
-    pipeline::{Options, Selection},
+    pipeline::{LIVE_RATE_HZ, Options, Selection},
     process::{Cgroups, Target, find_user},
 };
 
@@ -50,6 +50,18 @@ impl std::str::FromStr for Pids {
     }
 }
 
+pub fn find_targets(pids: &[Pids]) -> Result<Vec<Target>> {
+    let mut targets: Vec<_> =
+        pids.iter().flat_map(|pids| &pids.0).map(|&pid| Target::find(pid)).collect::<Result<_>>()?;
+    targets.sort_by_key(|target| target.pid);
+    targets.dedup_by_key(|target| target.pid);
+    Ok(targets)
+}
+
+pub fn rate() -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=i64::from(MAX_RATE_HZ))
+}
+
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "What to watch")]
 pub struct Watch {
@@ -66,7 +78,7 @@ pub struct Watch {
     #[arg(long, value_name = "LIST")]
     cpus: Option<CpuSet>,
     /// Samples a second on each CPU; the nearest prime is used [default: 499, less on large hosts]
-    #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RATE_HZ)))]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = rate())]
     frequency: Option<u32>,
     /// Leave the PMU's counters alone: no license or width counters, and the timer samples
     #[arg(long)]
@@ -89,6 +101,7 @@ impl Watch {
             first_interval: interval,
             duration,
             rate_hz,
+            default_rate_hz: LIVE_RATE_HZ,
             cpus,
             counters,
             selection: self.selection()?,
@@ -96,10 +109,7 @@ impl Watch {
     }
 
     fn selection(&self) -> Result<Selection> {
-        let mut targets: Vec<_> =
-            self.pid.iter().flat_map(|pids| &pids.0).map(|&pid| Target::find(pid)).collect::<Result<_>>()?;
-        targets.sort_by_key(|target| target.pid);
-        targets.dedup_by_key(|target| target.pid);
+        let targets = find_targets(&self.pid)?;
         let (cgroups, cgroup) = match &self.cgroup {
             Some(wanted) => Cgroups::containing(wanted).map(|(cgroups, path)| (cgroups, Some(path)))?,
             None => (Cgroups::preferred(), None),
@@ -113,12 +123,13 @@ impl Watch {
     }
 }
 
-/// The file, or else stdout.
-pub fn open_output(path: Option<&Path>) -> Result<BufWriter<Box<dyn Write>>> {
+/// The file; or else stdout, unless a command that we start has that.
+pub fn open_report(path: Option<&Path>, launches: bool) -> Result<BufWriter<Box<dyn Write>>> {
     Ok(BufWriter::new(match path {
         Some(path) => {
             Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?)
         }
+        None if launches => Box::new(io::stderr()),
         None => Box::new(io::stdout()),
     }))
 }

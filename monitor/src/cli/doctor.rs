@@ -4,7 +4,7 @@ use anyhow::Result;
 use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
 use super::{
-    common::{Watch, open_output},
+    common::{Watch, open_report},
     self_test::{self, Check, Outcome},
 };
 use crate::{
@@ -84,7 +84,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         sources,
         self_test,
     };
-    let mut out = open_output(arguments.output.as_deref())?;
+    let mut out = open_report(arguments.output.as_deref(), false)?;
     if arguments.json { write_line(&mut out, &report) } else { write_text(&mut out, &report) }?;
     out.flush()?;
     Ok(ExitCode::from(u8::from(!works || failed)))

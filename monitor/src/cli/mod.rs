@@ -3,7 +3,9 @@
 mod common;
 mod doctor;
 mod interrupt;
+mod profile;
 mod self_test;
+mod subject;
 mod top;
 
 use clap::Parser;
@@ -23,7 +25,10 @@ struct Cli {
 }
 
 #[derive(clap::Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
+    /// Profile a program, down to the guilty instruction and its callers
+    Profile(profile::Arguments),
     /// Say which sources of evidence this machine offers, and why not the others
     Doctor(doctor::Arguments),
 }
@@ -33,6 +38,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let result = match cli.command {
         None => top::run(cli.top),
+        Some(Command::Profile(arguments)) => profile::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
     };
     result.unwrap_or_else(|error| {
@@ -41,6 +47,8 @@ pub fn main() -> ExitCode {
             return ExitCode::SUCCESS;
         }
         let _ = writeln!(io::stderr(), "simdtop: {error:#}");
-        ExitCode::from(2)
+        ExitCode::from(
+            error.downcast_ref::<crate::process::launch::CannotStart>().map_or(2, |error| error.status()),
+        )
     })
 }

@@ -14,7 +14,7 @@ use crate::{
     isa::Width,
     model::{Machine, Part, Usage},
     output::words::percent,
-    pipeline::{self, Pipeline, Update},
+    pipeline::{self, Pipeline},
 };
 
 const INTERVALS: usize = 5;
@@ -81,7 +81,7 @@ async fn watch(pipeline: &mut Pipeline, code: KnownCode) -> Result<Seen> {
     let mut seen = Seen::default();
     let own_pid = procfs::process::Process::myself()?.pid as u32;
     for _ in 0..INTERVALS {
-        let Some(Update::Snapshot(snapshot)) = pipeline.next().await? else { break };
+        let Some(snapshot) = pipeline.next().await? else { break };
         let threads = snapshot
             .processes
             .iter()

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    common::{Watch, open_output, seconds},
+    common::{Watch, open_report, seconds},
     interrupt::on_interrupt,
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
         self, View,
         columns::{Column, Order},
     },
-    pipeline::{self, Pipeline, Update},
+    pipeline::{self, Command, Pipeline},
     ui,
 };
 
@@ -85,7 +85,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let pipeline = pipeline::start(options)?;
     let runtime = pipeline::runtime()?;
     if on_screen {
-        runtime.block_on(ui::run(pipeline, view, arguments.count))?;
+        runtime.block_on(ui::run(pipeline, view, arguments.delay, arguments.count))?;
     } else {
         runtime.block_on(print(pipeline, view, &arguments))?;
     }
@@ -93,11 +93,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 }
 
 async fn print(mut pipeline: Pipeline, view: View, arguments: &Arguments) -> Result<()> {
-    let mut out = open_output(arguments.output.as_deref())?;
-    on_interrupt(pipeline.finisher())?;
+    let mut out = open_report(arguments.output.as_deref(), false)?;
+    on_interrupt(pipeline.later(Command::Finish))?;
     let mut printed = 0;
     while arguments.count != Some(printed) {
-        let Some(Update::Snapshot(snapshot)) = pipeline.next().await? else { break };
+        let Some(snapshot) = pipeline.next().await? else { break };
         let written = match arguments {
             Arguments { json: true, .. } => output::json::write(&mut out, &snapshot, view),
             Arguments { csv: true, .. } => output::csv::write(&mut out, &snapshot, view, printed == 0),

@@ -40,8 +40,13 @@ pub fn id(name: &str) -> Option<u32> {
     setting(format!("{DEVICES}/{name}/type"))?.parse().ok()
 }
 
+/// One of the files in a PMU's `format` or `events` folder.
+pub fn describe(pmu: &str, folder: &str, name: &str) -> Option<String> {
+    setting(format!("{DEVICES}/{pmu}/{folder}/{name}"))
+}
+
 pub fn has_aperf() -> bool {
-    ["aperf", "mperf"].iter().all(|event| setting(format!("{DEVICES}/msr/events/{event}")).is_some())
+    ["aperf", "mperf"].iter().all(|event| describe("msr", "events", event).is_some())
 }
 
 /// What there is to share out on each CPU.

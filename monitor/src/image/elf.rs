@@ -5,23 +5,32 @@
 
 use anyhow::{Result, anyhow};
 use object::{Object, ObjectSegment, ReadCache, ReadRef};
-use std::{cell::Cell, fs::File, ops::Range};
+use std::{
+    cell::Cell,
+    io::{Read, Seek},
+    ops::Range,
+    sync::Arc,
+};
 
 use super::{ElfAddress, FileOffset};
 
 /// The most that one visit reads of a file. A sparse file can claim tables of any size.
-const MAX_BYTES_READ: u64 = 512 << 20;
+pub const MAX_BYTES_READ: u64 = 512 << 20;
 
 pub type Elf<'a> = object::File<'a, &'a Reader>;
 
+trait Source: Read + Seek {}
+
+impl<T: Read + Seek> Source for T {}
+
 pub struct Reader {
-    cache: ReadCache<File>,
+    cache: ReadCache<Box<dyn Source>>,
     budget: Cell<u64>,
 }
 
 impl Reader {
-    pub fn new(file: File) -> Self {
-        Self { cache: ReadCache::new(file), budget: Cell::new(MAX_BYTES_READ) }
+    pub fn new(source: impl Read + Seek + 'static) -> Self {
+        Self { cache: ReadCache::new(Box::new(source)), budget: Cell::new(MAX_BYTES_READ) }
     }
 
     pub fn parse(&self) -> Result<Elf<'_>> {
@@ -49,6 +58,14 @@ impl<'a> ReadRef<'a> for &'a Reader {
     }
 }
 
+pub fn data<'a>(elf: &Elf<'a>) -> Option<&'a Reader> {
+    match elf {
+        Elf::Elf32(elf) => Some(elf.data()),
+        Elf::Elf64(elf) => Some(elf.data()),
+        _ => None,
+    }
+}
+
 /// Where the loadable parts of a file go.
 #[derive(Default)]
 pub struct Segments(Vec<(Range<u64>, ElfAddress)>);
@@ -60,6 +77,19 @@ impl Segments {
             (offset..offset.saturating_add(size), ElfAddress(segment.address()))
         });
         Self(segments.collect())
+    }
+
+    /// A function's bytes, unless it is implausibly large.
+    pub fn code(&self, elf: &Elf, addresses: &Range<ElfAddress>) -> Option<Arc<[u8]>> {
+        const LARGEST_FUNCTION: u64 = 4 << 20;
+        let size = addresses.end.0.checked_sub(addresses.start.0).filter(|&size| size <= LARGEST_FUNCTION)?;
+        let offset_in = |(offsets, start): &(Range<u64>, ElfAddress)| {
+            offsets
+                .start
+                .checked_add(addresses.start.0.checked_sub(start.0)?)
+                .filter(|offset| offsets.contains(offset))
+        };
+        Some(data(elf)?.read_bytes_at(self.0.iter().find_map(offset_in)?, size).ok()?.into())
     }
 
     pub fn address_of(&self, FileOffset(offset): FileOffset) -> Option<ElfAddress> {

@@ -8,14 +8,21 @@ use std::{
     path::Path,
 };
 
-use super::mapping::{FileId, Mapping};
+use super::{
+    elf::Reader,
+    mapping::{Backing, FileId, Mapping, VDSO},
+};
 
 /// A handle that opens nothing: opening a FIFO blocks, and opening a device can act on it.
 const LOOK_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// The very file that `mapping` maps, even if it has been deleted or replaced since.
-pub fn open_mapped(pid: u32, mapping: &Mapping, file: &FileId) -> Result<File> {
+pub fn open_mapped(pid: u32, mapping: &Mapping, file: &FileId) -> Result<Reader> {
     let (start, end) = (mapping.addresses.start, mapping.addresses.end);
+    if file.path.as_os_str() == VDSO {
+        ensure!(start > u32::MAX.into(), "the vDSO of a 32-bit process");
+        return own_vdso();
+    }
     let candidates: [&dyn Fn() -> rustix::io::Result<OwnedFd>; 4] = [
         &|| open(format!("/proc/{pid}/map_files/{start:x}-{end:x}"), LOOK_ONLY, Mode::empty()),
         &|| look_within(&format!("/proc/{pid}/root"), &file.path),
@@ -26,7 +33,24 @@ pub fn open_mapped(pid: u32, mapping: &Mapping, file: &FileId) -> Result<File> {
     // Overlay and btrfs mounts give other device numbers to stat than to maps, so only the inode is compared.
     let is_same = |handle: &OwnedFd| fstat(handle).is_ok_and(|stat| stat.st_ino == file.inode);
     let handle = candidates.iter().filter_map(|look| look().ok()).find(is_same);
-    open_regular(&handle.context("the file is gone or out of reach")?)
+    open_regular(&handle.context("the file is gone or out of reach")?).map(Reader::new)
+}
+
+/// A file within a process's root, or else within our own.
+pub fn open_named(pid: Option<u32>, path: &Path) -> Result<File> {
+    open_regular(&look_within(&pid.map_or("/".into(), |pid| format!("/proc/{pid}/root")), path)?)
+}
+
+/// Every 64-bit process has the same one.
+fn own_vdso() -> Result<Reader> {
+    let is_vdso =
+        |mapping: &Mapping| matches!(&mapping.backing, Backing::File(file) if file.path.as_os_str() == VDSO);
+    let addresses = Mapping::list("self")?.into_iter().find(is_vdso).context("there is no vDSO")?.addresses;
+    // SAFETY: the kernel keeps it mapped and readable, and nothing writes to it.
+    let bytes = unsafe {
+        std::slice::from_raw_parts(addresses.start as *const u8, (addresses.end - addresses.start) as usize)
+    };
+    Ok(Reader::new(std::io::Cursor::new(bytes)))
 }
 
 /// Symbolic links and `..` cannot lead out of `root`.

@@ -4,6 +4,9 @@ use std::{ffi::OsStr, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf, sync::
 
 use super::FileOffset;
 
+/// The kernel maps this small library into every process.
+pub const VDSO: &str = "[vdso]";
+
 /// A file as the kernel named it when it was mapped. The path is within the process's own root.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct FileId {
@@ -15,7 +18,7 @@ pub struct FileId {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Backing {
     File(Arc<FileId>),
-    Vdso,
+
     Generated,
 }
 
@@ -25,7 +28,7 @@ impl Backing {
         // Shared anonymous memory has a made-up file behind it.
         let made_up: [&[u8]; 4] = [b"//", b"/dev/zero", b"/SYSV", b"/anon_hugepage"];
         match name.strip_suffix(b" (deleted)").unwrap_or(name) {
-            b"[vdso]" => Self::Vdso,
+            b"[vdso]" => Self::File(Arc::new(FileId { path: VDSO.into(), device: 0, inode: 0 })),
             path if path.starts_with(b"/") && !made_up.iter().any(|prefix| path.starts_with(prefix)) => {
                 let device = rustix::fs::makedev(major, minor);
                 Self::File(Arc::new(FileId { path: OsStr::from_bytes(path).into(), device, inode }))
@@ -49,7 +52,7 @@ impl Mapping {
 
     /// The executable mappings of a running process. procfs would refuse them all for one path
     /// that is not UTF-8.
-    pub fn list(pid: u32) -> std::io::Result<Vec<Self>> {
+    pub fn list(pid: impl std::fmt::Display) -> std::io::Result<Vec<Self>> {
         let maps = std::fs::read(format!("/proc/{pid}/maps"))?;
         Ok(maps.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
     }

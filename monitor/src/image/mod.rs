@@ -2,16 +2,27 @@
 //!
 //! All of this reads what a watched process controls, and any read may hang: see `pipeline::worker`.
 
+mod debug_file;
 mod elf;
 mod file;
+mod go;
+mod kernel;
+mod lines;
 mod mapping;
+mod perf_map;
 mod places;
+mod rule;
 mod spaces;
 mod symbols;
+mod unwind_table;
+mod unwinder;
 
+pub use lines::SourceLine;
 pub use mapping::{Backing, Change, FileId, Mapping, MappingEvent};
-pub use places::{Moment, Place, Places};
+pub use places::{KERNEL, MayRead, Moment, Place, Places, Site};
+pub use rule::StackCopy;
 pub use symbols::Function;
+pub use unwinder::{Unwinder, Unwound};
 
 /// An address as the ELF file states it, and as `objdump -d` shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -3,7 +3,10 @@
 
 use foldhash::HashMap;
 
-use super::mapping::{Change, Mapping, MappingEvent};
+use super::{
+    mapping::{Change, Mapping, MappingEvent},
+    places::MayRead,
+};
 
 /// Past these, history is dropped and /proc alone answers. A JIT can remap code without end.
 const MAX_EVENTS_PER_PID: usize = 4096;
@@ -72,11 +75,18 @@ impl Spaces {
         self.event_count = self.by_pid.values().map(|space| space.events.len()).sum();
     }
 
-    pub fn find(&mut self, pid: u32, time_ns: u64, address: u64) -> Option<Mapping> {
-        self.find_in_family(pid, time_ns, address, MAX_ANCESTORS)
+    pub fn find(&mut self, pid: u32, time_ns: u64, address: u64, may_read: MayRead) -> Option<Mapping> {
+        self.find_in_family(pid, time_ns, address, MAX_ANCESTORS, may_read)
     }
 
-    fn find_in_family(&mut self, pid: u32, time_ns: u64, address: u64, ancestors: u32) -> Option<Mapping> {
+    fn find_in_family(
+        &mut self,
+        pid: u32,
+        time_ns: u64,
+        address: u64,
+        ancestors: u32,
+        may_read: MayRead,
+    ) -> Option<Mapping> {
         let space = self.by_pid.entry(pid).or_default();
         let (before, after) =
             space.events.split_at(space.events.partition_point(|(time, _)| *time <= time_ns));
@@ -100,7 +110,11 @@ impl Spaces {
             .listing
             .as_ref()
             .is_some_and(|listing| listing.read_in_interval == self.interval && listing.era == era);
-        if unchanged && !is_recent && space.listing.as_ref().and_then(listed).is_none() {
+        if unchanged
+            && !is_recent
+            && space.listing.as_ref().and_then(listed).is_none()
+            && may_read(&format!("/proc/{pid}/maps"))
+        {
             let mappings = Mapping::list(pid).unwrap_or_default();
             match &mut space.listing {
                 // The process has exited: what we knew of it is the best that there will be.
@@ -117,7 +131,7 @@ impl Spaces {
             listing.used_in_interval = self.interval;
             listed(listing)
         });
-        found.or_else(|| self.find_in_family(parent?, era, address, ancestors.checked_sub(1)?))
+        found.or_else(|| self.find_in_family(parent?, era, address, ancestors.checked_sub(1)?, may_read))
     }
 }
 
@@ -135,7 +149,7 @@ mod tests {
     }
 
     fn inode_at(spaces: &mut Spaces, pid: u32, time_ns: u64) -> Option<u64> {
-        match spaces.find(pid, time_ns, 0x1800)?.backing {
+        match spaces.find(pid, time_ns, 0x1800, &|_| true)?.backing {
             Backing::File(file) => Some(file.inode),
             _ => None,
         }

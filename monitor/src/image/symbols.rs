@@ -1,61 +1,216 @@
 //! Finds the functions that hold some addresses. Only the answers are kept, never a whole table,
 //! so memory follows the hot code and not the size of the libraries.
 
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
-use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
-use std::{cmp::Reverse, ops::Range, sync::Arc};
+use foldhash::HashSet;
+use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
+use std::{cmp::Reverse, collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
-use super::{ElfAddress, elf::Elf};
+use super::{
+    ElfAddress, debug_file,
+    elf::{Elf, Reader},
+    go::GoTable,
+    unwind_table::{UnwindTable, bounds},
+};
+use crate::isa::{Mode, split_functions};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// The most code without unwind entries that is searched for the bounds of a function.
+const LONGEST_GAP: u64 = 8 << 20;
+/// Demangling is recursive, and its output can be far longer than its input.
+const LONGEST_NAME: usize = 4096;
+
+#[derive(Clone, Debug)]
 pub struct Function {
     /// Demangled. A function without a symbol is `sub_` and its address.
     pub name: Arc<str>,
     pub addresses: Range<ElfAddress>,
+    /// Its bytes, where they were asked for and could be read.
+    pub code: Option<Arc<[u8]>>,
 }
 
-/// One answer for each of `wanted`, which is sorted.
-pub fn functions_at(elf: &Elf, wanted: &[ElfAddress]) -> Vec<Option<Function>> {
-    let mut found = by_symbol(elf, wanted);
-    if found.iter().any(Option::is_none) {
-        let bounds = unwind_bounds(elf);
-        for (slot, &address) in found.iter_mut().zip(wanted).filter(|(slot, _)| slot.is_none()) {
-            let addresses = bounds.as_ref().and_then(|bounds| bounds(address));
-            *slot = addresses
-                .map(|addresses| Function { name: format!("sub_{:x}", addresses.start.0).into(), addresses });
+impl Function {
+    pub fn new(name: impl AsRef<str>, addresses: Range<ElfAddress>) -> Self {
+        let name = name.as_ref();
+        Self { name: name[..name.floor_char_boundary(LONGEST_NAME)].into(), addresses, code: None }
+    }
+
+    fn from_symbol(name: &[u8], addresses: Range<ElfAddress>) -> Self {
+        Self::new(demangle(&String::from_utf8_lossy(name)), addresses)
+    }
+}
+
+/// The answers so far, for one file or perf map.
+#[derive(Default)]
+pub struct Functions {
+    by_start: BTreeMap<ElfAddress, Function>,
+    /// Addresses that the function before them does not answer for: none holds them, or an outer one does.
+    exceptions: foldhash::HashMap<ElfAddress, Option<Function>>,
+}
+
+impl Functions {
+    pub fn get(&self, address: ElfAddress) -> Option<&Function> {
+        match self.exceptions.get(&address) {
+            Some(answer) => answer.as_ref(),
+            None => self
+                .by_start
+                .range(..=address)
+                .next_back()
+                .map(|(_, function)| function)
+                .filter(|function| function.addresses.contains(&address)),
         }
+    }
+
+    pub fn has_answer(&self, address: ElfAddress) -> bool {
+        self.exceptions.contains_key(&address) || self.get(address).is_some()
+    }
+
+    pub fn insert(&mut self, wanted: &[ElfAddress], answers: Vec<Option<Function>>) {
+        self.by_start
+            .extend(answers.iter().flatten().map(|function| (function.addresses.start, function.clone())));
+        for (&address, answer) in wanted.iter().zip(answers) {
+            if answer.is_none()
+                || self.get(address).map(|known| &known.name)
+                    != answer.as_ref().map(|function| &function.name)
+            {
+                self.exceptions.insert(address, answer);
+            }
+        }
+    }
+}
+
+/// Which of the sorted addresses lie in a range.
+pub fn within(sorted: &[ElfAddress], range: &Range<ElfAddress>) -> Range<usize> {
+    sorted.partition_point(|&at| at < range.start)..sorted.partition_point(|&at| at < range.end)
+}
+
+/// One answer for each of `wanted`, which is sorted. `path` and `pid` lead to separate debug files.
+pub fn functions_at(
+    elf: &Elf,
+    path: &Path,
+    pid: Option<u32>,
+    wanted: &[ElfAddress],
+) -> Vec<Option<Function>> {
+    let mut found = vec![None; wanted.len()];
+    by_symbol(elf, wanted, &mut found);
+    let lacks = |found: &[Option<Function>]| found.iter().any(Option::is_none);
+    let stripped_out = lacks(&found)
+        .then(|| debug_file::separate(elf, path, pid).or_else(|| debug_file::mini_debug_info(elf)))
+        .flatten();
+    let stripped_out = stripped_out.as_ref().and_then(|reader: &Reader| reader.parse().ok());
+    stripped_out.iter().for_each(|debug| by_symbol(debug, wanted, &mut found));
+    if lacks(&found)
+        && let Some(table) = GoTable::of(elf)
+    {
+        for (slot, &address) in found.iter_mut().zip(wanted).filter(|(slot, _)| slot.is_none()) {
+            *slot = table
+                .function_at(address)
+                .map(|(name, addresses)| Function::new(String::from_utf8_lossy(name), addresses));
+        }
+    }
+    if lacks(&found) {
+        by_bounds(elf, stripped_out.as_ref(), wanted, &mut found);
     }
     found
 }
 
-fn by_symbol(elf: &Elf, wanted: &[ElfAddress]) -> Vec<Option<Function>> {
+fn code_symbols<'a, 'file>(
+    elf: &'file Elf<'a>,
+) -> impl Iterator<Item = object::Symbol<'a, 'file, &'a Reader>> {
+    elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| {
+        matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown) && !symbol.is_undefined()
+    })
+}
+
+fn by_symbol(elf: &Elf, wanted: &[ElfAddress], found: &mut [Option<Function>]) {
     let mut best = vec![None; wanted.len()];
-    for symbol in elf.symbols().chain(elf.dynamic_symbols()) {
-        let addresses =
-            ElfAddress(symbol.address())..ElfAddress(symbol.address().saturating_add(symbol.size()));
-        let inside = wanted.partition_point(|&at| at < addresses.start)
-            ..wanted.partition_point(|&at| at < addresses.end);
-        if inside.is_empty() || symbol.kind() != SymbolKind::Text || symbol.is_undefined() {
-            continue;
-        }
-        let Ok(name) = symbol.name_bytes() else { continue };
+    for symbol in code_symbols(elf) {
+        let start = ElfAddress(symbol.address());
+        let inside = within(wanted, &(start..ElfAddress(start.0.saturating_add(symbol.size()))));
+        let Some(name) = (!inside.is_empty()).then(|| symbol.name_bytes().ok()).flatten() else { continue };
         // The innermost symbol, and among aliases the one that a programmer would write.
         let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
-        let candidate = Some((
-            Reverse((symbol.size(), underscores, symbol.is_local(), name.len())),
-            name,
-            addresses.start,
-        ));
-        for slot in &mut best[inside] {
-            *slot = candidate.max(*slot);
+        let candidate =
+            Some((Reverse((symbol.size(), underscores, symbol.is_local(), name.len())), name, start));
+        best[inside].iter_mut().for_each(|slot| *slot = candidate.max(*slot));
+    }
+    let mut last: Option<Function> = None;
+    for (slot, best) in found.iter_mut().zip(best).filter(|(slot, _)| slot.is_none()) {
+        if let Some((Reverse((size, ..)), name, start)) = best {
+            let addresses = start..ElfAddress(start.0.saturating_add(size));
+            last = last
+                .filter(|last| last.addresses == addresses)
+                .or_else(|| Some(Function::from_symbol(name, addresses)));
+            slot.clone_from(&last);
         }
     }
-    let function =
-        |(Reverse((size, ..)), name, start): (Reverse<(u64, _, _, _)>, &[u8], ElfAddress)| Function {
-            name: demangle(&String::from_utf8_lossy(name)).into(),
-            addresses: start..ElfAddress(start.0.saturating_add(size)),
-        };
-    best.into_iter().map(|best| best.map(function)).collect()
+}
+
+/// Stripping leaves .eh_frame, which bounds nearly every compiled function; the code itself bounds
+/// the rest. Only a symbol at a function's very start names it, never a neighbour's.
+fn by_bounds(elf: &Elf, debug: Option<&Elf>, wanted: &[ElfAddress], found: &mut [Option<Function>]) {
+    let table = UnwindTable::of(elf);
+    let mut gap: Vec<Range<ElfAddress>> = Vec::new();
+    let mut bounds_of = |address: ElfAddress| {
+        let before = table.at_or_before(address).map(|entry| bounds(&entry));
+        if before.as_ref().is_some_and(|entry| entry.contains(&address)) {
+            return before;
+        }
+        if gap.last().is_none_or(|last| last.end <= address) {
+            let start = before.map(|entry| entry.end).max(gap.last().map(|last| last.end));
+            gap = split_gap(elf, start, address).unwrap_or_default();
+        }
+        gap.iter().find(|function| function.contains(&address)).cloned()
+    };
+    let ranges: Vec<_> = wanted
+        .iter()
+        .zip(&*found)
+        .map(|(&address, slot)| slot.is_none().then(|| bounds_of(address))?)
+        .collect();
+    let starts: HashSet<_> = ranges.iter().flatten().map(|range| range.start.0).collect();
+    let labels = [Some(elf), debug]
+        .into_iter()
+        .flatten()
+        .flat_map(code_symbols)
+        .filter(|symbol| starts.contains(&symbol.address()));
+    let labels: BTreeMap<_, _> = labels
+        .filter_map(|symbol| {
+            Some((symbol.address(), symbol.name_bytes().ok().filter(|name| !name.is_empty())?))
+        })
+        .collect();
+    for (slot, addresses) in found.iter_mut().zip(ranges).filter_map(|(slot, range)| Some((slot, range?))) {
+        *slot = Some(match labels.get(&addresses.start.0) {
+            Some(name) => Function::from_symbol(name, addresses),
+            None => Function::new(format!("sub_{:x}", addresses.start.0), addresses),
+        });
+    }
+}
+
+/// The functions from a known boundary up to the one that holds `address`.
+fn split_gap(
+    elf: &Elf,
+    boundary: Option<ElfAddress>,
+    ElfAddress(address): ElfAddress,
+) -> Option<Vec<Range<ElfAddress>>> {
+    const LONGEST_FUNCTION: u64 = 128 << 10;
+    let holds = |section: &object::Section<&Reader>| {
+        section.kind() == SectionKind::Text && address.wrapping_sub(section.address()) < section.size()
+    };
+    let section = elf.sections().find(holds)?;
+    let start = boundary.map_or(0, |boundary| boundary.0).max(section.address());
+    let end = address.saturating_add(LONGEST_FUNCTION).min(section.address().saturating_add(section.size()));
+    let length = end.checked_sub(start).filter(|&length| length <= LONGEST_GAP)?;
+    let code = object::ReadRef::read_bytes_at(
+        super::elf::data(elf)?,
+        section.file_range()?.0.checked_add(start - section.address())?,
+        length,
+    )
+    .ok()?;
+    let functions = split_functions(code, start, if elf.is_64() { Mode::Bits64 } else { Mode::Bits32 });
+    Some(
+        functions
+            .take_while(|function| function.start <= address)
+            .map(|function| ElfAddress(function.start)..ElfAddress(function.end))
+            .collect(),
+    )
 }
 
 pub fn demangle(name: &str) -> String {
@@ -63,28 +218,19 @@ pub fn demangle(name: &str) -> String {
         return format!("{rust:#}");
     }
     let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-    let cpp = name
-        .starts_with("_Z")
-        .then(|| cpp_demangle::Symbol::new(name).ok()?.demangle_with_options(&options).ok());
-    cpp.flatten().unwrap_or_else(|| name.to_owned())
-}
-
-/// Stripping leaves .eh_frame, which holds the bounds of nearly every compiled function.
-fn unwind_bounds<'a>(elf: &Elf<'a>) -> Option<impl Fn(ElfAddress) -> Option<Range<ElfAddress>> + 'a> {
-    let address_size = if elf.is_64() { 8 } else { 4 };
-    let section = elf.section_by_name(".eh_frame")?;
-    let mut frames = EhFrame::new(section.data().ok()?, LittleEndian);
-    frames.set_address_size(address_size);
-    let mut bases = BaseAddresses::default().set_eh_frame(section.address());
-    let index = elf.section_by_name(".eh_frame_hdr").and_then(|section| {
-        bases = bases.clone().set_eh_frame_hdr(section.address());
-        EhFrameHdr::new(section.data().ok()?, LittleEndian).parse(&bases, address_size).ok()
+    let is_cpp = name.starts_with("_Z") && name.len() <= LONGEST_NAME;
+    let cpp = is_cpp.then(|| {
+        // A writer that fails at the limit, because substitutions can grow a name exponentially.
+        struct Bounded(String);
+        impl std::fmt::Write for Bounded {
+            fn write_str(&mut self, text: &str) -> std::fmt::Result {
+                self.0.push_str(text);
+                if self.0.len() > LONGEST_NAME { Err(std::fmt::Error) } else { Ok(()) }
+            }
+        }
+        let mut text = Bounded(String::new());
+        let result = cpp_demangle::Symbol::new(name).ok()?.structured_demangle(&mut text, &options);
+        (result.is_ok() || text.0.len() > LONGEST_NAME).then_some(text.0)
     });
-    Some(move |ElfAddress(address)| {
-        let entry = match index.as_ref().and_then(|index| index.table()) {
-            Some(table) => table.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset),
-            None => frames.fde_for_address(&bases, address, EhFrame::cie_from_offset),
-        };
-        entry.ok().map(|entry| ElfAddress(entry.initial_address())..ElfAddress(entry.end_address()))
-    })
+    cpp.flatten().unwrap_or_else(|| name.to_owned())
 }

@@ -1,14 +1,22 @@
 //! From bytes to instructions, widths and blocks. Pure, and the only user of the decoder.
 
+mod class;
+mod features;
+mod frame;
+mod listing;
 mod shape;
 mod text;
 mod width;
 mod window;
 
-pub use iced_x86::Instruction;
+pub use class::Class;
+pub use features::Features;
+pub use frame::{CALLEE_SAVED, Frame, RBP, RSP, frames};
+pub use iced_x86::{Instruction, Mnemonic};
+pub use listing::{Listing, split_functions};
 pub use shape::{Reading, Shape};
-pub use text::{Printer, Syntax};
-pub use width::{Width, Work, block_work, operand_width};
+pub use text::{Printer, Syntax, mnemonic_name};
+pub use width::{Width, Work, block_work, instruction_work, operand_width};
 #[cfg(test)]
 pub(crate) use window::tests::hex;
-pub use window::{Mode, REACH, Window};
+pub use window::{Mode, REACH, Window, jump_target};

@@ -170,7 +170,7 @@ mod tests {
             let bytes: Vec<u8> = (0..random.usize(..200)).map(|_| random.u8(..)).collect();
             let mode = if random.bool() { Mode::Bits32 } else { Mode::Bits64 };
             let window = Window::new(&bytes, random.usize(..210), mode);
-            window.culprit(random.u64(..));
+            window.listing(random.u64(..), None);
             let shape = Shape::of(&window);
             let run = shape.run([random.i32(-70..70)].into_iter());
             let end = shape.blocks(&run).fold(run.start, |start, block| {

@@ -1,6 +1,13 @@
 //! Instructions as text.
 
-use iced_x86::{Formatter, GasFormatter, Instruction, IntelFormatter, MemorySizeOptions};
+use iced_x86::{Formatter, GasFormatter, Instruction, IntelFormatter, MemorySizeOptions, Mnemonic};
+use std::sync::LazyLock;
+
+pub fn mnemonic_name(mnemonic: Mnemonic) -> &'static str {
+    static NAMES: LazyLock<Vec<String>> =
+        LazyLock::new(|| Mnemonic::values().map(|mnemonic| format!("{mnemonic:?}").to_lowercase()).collect());
+    &NAMES[mnemonic as usize]
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Syntax {

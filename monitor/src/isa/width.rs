@@ -41,7 +41,7 @@ impl Width {
 
 /// A width, and whether it is heavy: floating-point arithmetic or integer multiplies, which ask
 /// for a lower clock than other instructions of that width.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Work {
     pub width: Width,
     pub heavy: bool,
@@ -66,9 +66,8 @@ struct Traits {
 }
 
 /// Intel's mnemonics are regular enough that a few rules on them replace a list of 1,900.
-static TRAITS: LazyLock<Vec<Traits>> = LazyLock::new(|| {
-    Mnemonic::values().map(|mnemonic| traits(&format!("{mnemonic:?}").to_lowercase())).collect()
-});
+static TRAITS: LazyLock<Vec<Traits>> =
+    LazyLock::new(|| Mnemonic::values().map(|mnemonic| traits(super::mnemonic_name(mnemonic))).collect());
 
 fn traits(mnemonic: &str) -> Traits {
     let name = mnemonic.strip_prefix('v').unwrap_or(mnemonic);
@@ -135,6 +134,11 @@ pub fn operand_width(instruction: &Instruction) -> Width {
         width = width.max(memory).max(register_width(instruction.memory_index()));
     }
     width
+}
+
+pub fn instruction_work(instruction: &Instruction) -> Work {
+    let width = operand_width(instruction);
+    Work { width, heavy: width != Width::Scalar && traits_of(instruction).heavy }
 }
 
 /// What an instruction says about the code around it: its width, unless it is one of the 128-bit

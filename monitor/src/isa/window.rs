@@ -2,6 +2,8 @@
 
 use iced_x86::{Decoder, DecoderError, DecoderOptions, FlowControl, Instruction};
 
+use super::Listing;
+
 /// How many bytes a window holds on each side, at most.
 pub const REACH: usize = 64;
 /// Decoding that starts inside an instruction has almost always found the true boundaries after this many bytes.
@@ -37,14 +39,17 @@ impl<'a> Window<'a> {
         Self { bytes: &bytes[start..bytes.len().min(at + REACH)], at: at - start, mode }
     }
 
-    /// The instruction that most likely kept the CPU busy. An interrupt is taken once the costly
-    /// instruction has finished, so that is the one before `ip`, if execution can fall from it.
-    pub fn culprit(&self, ip: u64) -> Option<Instruction> {
-        let Decoded { instructions, at, .. } = self.decode(ip)?;
-        let falls = |before: &&Instruction| {
-            matches!(before.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch)
-        };
-        instructions[..at].last().filter(falls).or(instructions.get(at)).copied()
+    /// The instructions in sight, if the sampled one is at `ip`. Those outside its `function` are left out.
+    pub fn listing(&self, ip: u64, function: Option<std::ops::Range<u64>>) -> Option<Listing> {
+        let mut instructions = self.decode(ip)?.instructions;
+        instructions.retain(|instruction| {
+            function.as_ref().is_none_or(|function| function.contains(&instruction.ip()))
+        });
+        Some(Listing::new(instructions))
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
     }
 
     /// `None` when the sampled instruction itself cannot be decoded.
@@ -109,7 +114,7 @@ fn seek(decoder: &mut Decoder, base: u64, position: usize) {
     decoder.set_ip(base.wrapping_add(position as u64));
 }
 
-pub(super) fn jump_target(instruction: &Instruction) -> Option<u64> {
+pub fn jump_target(instruction: &Instruction) -> Option<u64> {
     let jumps = matches!(
         instruction.flow_control(),
         FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch
@@ -140,13 +145,6 @@ pub(crate) mod tests {
     pub fn hex(text: &str) -> Vec<u8> {
         let digits = text.replace(' ', "");
         (0..digits.len()).step_by(2).map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap()).collect()
-    }
-
-    #[test]
-    fn the_culprit_is_the_instruction_before() {
-        let code = hex("c5fd5ec1 ffc9 75f8");
-        let culprit = Window::new(&code, 4, Mode::Bits64).culprit(0x1004).unwrap();
-        assert_eq!((culprit.ip(), culprit.mnemonic()), (0x1000, iced_x86::Mnemonic::Vdivpd));
     }
 
     #[test]

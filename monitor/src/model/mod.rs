@@ -5,18 +5,23 @@ mod classifier;
 mod clock;
 mod cost;
 mod dirty;
+mod flame;
 mod monitor;
 mod profile;
+mod profiler;
 mod rows;
 mod shapes;
 #[cfg(test)]
 mod simulated_skylake;
 mod snapshot;
+mod summary;
 mod usage;
 
 pub use clock::{Clock, Comparison};
+pub use flame::{Label, Node, flame};
 pub use monitor::Monitor;
-pub use profile::{Profile, ProfiledFunction, Spots};
+pub use profile::{Chain, Filter, FunctionKey, Line, Profile, ProfiledFunction, Sampling};
+pub use profiler::{Numbered, Profiler, ThreadName};
 pub use rows::{Grouping, Row, RowId, rows};
 pub use snapshot::{
     Cpu, Health, Hot, Inheritance, Machine, Neighbour, Process, ProcessId, Snapshot, Source, Thread,

@@ -7,7 +7,6 @@ use super::{
     classifier::Classifier,
     cost::{Costs, Trace},
     dirty::DirtyUppers,
-    profile::{Profiler, Spots},
     shapes::{Shapes, window},
     snapshot::{Machine, Process, ProcessId, Snapshot, Thread, WideSite},
     usage::{State, Usage},
@@ -64,17 +63,17 @@ pub struct Monitor {
     shapes: Shapes,
     programs: HashMap<ProcessId, Program>,
     tally: Tally,
-    focus: Option<(ProcessId, Profiler)>,
+
     costs: Costs,
     dirty: DirtyUppers,
     untracked_features: u32,
 }
 
-fn id_of(task: &Task) -> ProcessId {
+pub(super) fn id_of(task: &Task) -> ProcessId {
     ProcessId { root_pid: task.root_pid, start_ns: task.process_start_ns, exec_id: task.exec_id }
 }
 
-fn text(name: &[u8]) -> String {
+pub(super) fn text(name: &[u8]) -> String {
     String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
@@ -130,9 +129,6 @@ impl Monitor {
             return;
         };
         let id = id_of(&sample.task);
-        if let Some((_, profiler)) = self.focus.as_mut().filter(|(focus, _)| *focus == id) {
-            profiler.sample(sample, &mut self.shapes);
-        }
         let ticket = Ticket {
             thread,
             cpu: sample.task.cpu,
@@ -175,15 +171,6 @@ impl Monitor {
 
     pub fn cpu_totals(&mut self, cpu: u32, totals: &CpuTotals) {
         self.tally.trace.cpu_totals(cpu, totals);
-    }
-
-    /// Starts, or with `None` ends, a profile of one process.
-    pub fn focus(&mut self, id: Option<ProcessId>) {
-        self.focus = id.map(|id| (id, Profiler::default()));
-    }
-
-    pub fn spots(&mut self) -> Option<(ProcessId, Spots)> {
-        self.focus.as_mut().map(|(id, profiler)| (*id, profiler.spots()))
     }
 
     fn history_limit(&self) -> usize {

@@ -1,114 +1,201 @@
-//! One process in depth: its functions and their instructions.
+//! A program in depth: its threads, libraries, functions, instructions and stacks.
 
 use foldhash::HashMap;
-use simdtop_ebpf::Sample;
-use std::cmp::Reverse;
+use std::sync::Arc;
 
-use super::{
-    classifier::Classifier,
-    monitor::width_without_code,
-    shapes::{Shapes, window},
-    usage::Usage,
-};
+use super::{profiler::ThreadName, usage::Usage};
 use crate::{
-    image::{Moment, Place},
-    isa::{Instruction, Shape},
+    image::{Function, KERNEL, Place, SourceLine},
+    isa::{Class, Features, Instruction, Listing, Mnemonic, Mode, Width},
 };
 
-const MAX_SPOTS: usize = 200_000;
-
-/// The samples blamed on one instruction.
-#[derive(Clone)]
-struct Spot {
-    moment: Moment,
-    instruction: Instruction,
-    usage: Usage,
+/// What was sampled, and how.
+#[derive(Clone, Debug, Default)]
+pub struct Sampling {
+    pub event: String,
+    /// Weights are nanoseconds, not counts of the event.
+    pub is_time: bool,
+    /// The event comes at its own instruction, so there is nothing to correct.
+    pub is_exact: bool,
+    /// The instructions that can cause the event, where that is known.
+    pub class: Option<Class>,
+    pub rate_hz: Option<u32>,
+    pub duration_s: f64,
+    pub lost: u64,
+    /// The fraction of the time that the event had a counter, when it had to share one.
+    pub multiplexed: Option<f64>,
 }
 
-/// A profile that has no names yet.
-#[derive(Clone, Default)]
-pub struct Spots {
-    spots: Vec<Spot>,
-    usage: Usage,
+/// Which samples the lists are made of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Filter {
+    pub wide_only: bool,
+    pub tid: Option<u32>,
 }
 
-#[derive(Default)]
-pub(super) struct Profiler {
-    classifier: Classifier<(Option<usize>, u64)>,
-    index: HashMap<(u64, u64), usize>,
-    found: Spots,
-}
-
-impl Profiler {
-    pub fn sample(&mut self, sample: &Sample, shapes: &mut Shapes) {
-        let Some(window) = window(sample) else {
-            return self.found.usage.add_sample(width_without_code(sample).into(), sample.weight_ns);
-        };
-        let key = (sample.ip, shapes.key(&window));
-        let spot = self.index.get(&key).copied().or_else(|| {
-            let instruction = window.culprit(sample.ip).filter(|_| self.index.len() < MAX_SPOTS)?;
-            let moment =
-                Moment { pid: sample.task.pid, time_ns: sample.task.time_ns, address: instruction.ip() };
-            self.index.insert(key, self.found.spots.len());
-            self.found.spots.push(Spot { moment, instruction, usage: Usage::default() });
-            Some(self.found.spots.len() - 1)
-        });
-        let shape: std::rc::Rc<Shape> = shapes.get(&window);
-        if self.classifier.push(sample.ip, shape, (spot, sample.weight_ns)) {
-            self.settle();
-        }
-    }
-
-    fn settle(&mut self) {
-        self.classifier.settle(2048, |_, (spot, weight_ns), work| {
-            self.found.usage.add_sample(work, weight_ns);
-            if let Some(spot) = spot {
-                self.found.spots[spot].usage.add_sample(work, weight_ns);
-            }
-        });
-    }
-
-    pub fn spots(&mut self) -> Spots {
-        self.settle();
-        self.found.clone()
-    }
-}
-
+/// Every list is hottest first.
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
+    pub sampling: Sampling,
+    pub filter: Filter,
+    /// Every sample, whatever the filter. Every fraction is of this.
     pub usage: Usage,
-    /// Hottest first.
+    /// The kernel's part of it, by the width of the kernel's own code.
+    pub kernel: Usage,
+    pub cut_stacks: u64,
+    pub threads: Vec<(ThreadName, Usage)>,
+    pub objects: Vec<(Option<Arc<str>>, Usage)>,
+    /// Those that are only callers come last, with no samples.
     pub functions: Vec<ProfiledFunction>,
+    pub stacks: Vec<Stack>,
+    /// The weight blamed on user-mode instructions of each feature and mnemonic.
+    pub features: Vec<(Features, u64)>,
+    pub mnemonics: Vec<((Mnemonic, Width), u64)>,
+}
+
+/// Stays the same from one profile to the next.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct FunctionKey {
+    pub object: Option<Arc<str>>,
+    /// Its start and name. `None` stands for all of the object's unnamed code.
+    pub function: Option<(u64, Arc<str>)>,
 }
 
 #[derive(Clone, Debug)]
 pub struct ProfiledFunction {
+    pub key: FunctionKey,
+    /// One of its places.
     pub place: Place,
+    pub mode: Mode,
+    /// In the kernel too, by the width of its code.
     pub usage: Usage,
-    /// With their addresses in the file, hottest first.
-    pub instructions: Vec<(u64, Instruction, Usage)>,
+    /// By address: the sampled instructions and, where the function's bytes are unknown, their neighbours.
+    pub lines: Vec<Line>,
+    /// What it contains, sampled or not.
+    pub widths: Vec<Width>,
+    pub features: Features,
+    /// It holds no instruction that could cause the event.
+    pub misattributed: bool,
+    pub sources: Option<Arc<HashMap<u64, SourceLine>>>,
 }
 
-impl Spots {
-    pub fn moments(&self) -> Vec<Moment> {
-        self.spots.iter().map(|spot| spot.moment).collect()
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Line {
+    pub instruction: Instruction,
+    pub blamed: u64,
+    /// The part of `blamed` that may belong to another predecessor.
+    pub uncertain: u64,
+    /// The weight of the samples that landed on it.
+    pub raw: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Stack {
+    pub process: Arc<str>,
+    /// Indices of functions, outermost first.
+    pub functions: Vec<u32>,
+    /// Its outer frames are missing.
+    pub is_cut: bool,
+    pub width: Width,
+    pub samples: u64,
+    pub weight: u64,
+}
+
+/// One path to a function, and its weight.
+pub struct Chain {
+    /// Innermost first.
+    pub callers: Vec<u32>,
+    pub is_cut: bool,
+    pub weight: u64,
+}
+
+impl Line {
+    pub fn weight(&self, raw: bool) -> u64 {
+        if raw { self.raw } else { self.blamed }
+    }
+}
+
+impl ProfiledFunction {
+    pub fn name(&self) -> Option<&str> {
+        self.key.function.as_ref().map(|(_, name)| &**name)
     }
 
-    pub fn name(self, places: Vec<Place>) -> Profile {
-        let mut by_function = HashMap::default();
-        for (Spot { instruction, usage, .. }, place) in self.spots.into_iter().zip(places) {
-            let address = place.address;
-            let key = (place.object.clone(), place.function.clone());
-            let new = || ProfiledFunction { place, usage: Usage::default(), instructions: Vec::new() };
-            let function = by_function.entry(key).or_insert_with(new);
-            function.usage += &usage;
-            function.instructions.push((address, instruction, usage));
+    pub fn object(&self) -> Option<&str> {
+        self.key.object.as_deref()
+    }
+
+    pub fn is_kernel(&self) -> bool {
+        self.object() == Some(KERNEL)
+    }
+
+    pub(super) fn listing(&self) -> Option<Listing> {
+        let Function { addresses, code, .. } = self.place.function.as_ref()?;
+        Some(Listing::decode(code.as_ref()?, addresses.start.0, self.mode))
+    }
+
+    /// Every instruction that is known of it, by address.
+    pub fn all_lines(&self) -> Vec<Line> {
+        let is_sampled = |instruction: &Instruction| {
+            self.lines.binary_search_by_key(&instruction.ip(), |line| line.instruction.ip()).is_ok()
+        };
+        let others = self
+            .listing()
+            .into_iter()
+            .flat_map(|listing| listing.instructions)
+            .filter(|instruction| !is_sampled(instruction));
+        let mut lines: Vec<_> = others
+            .map(|instruction| Line { instruction, ..Line::default() })
+            .chain(self.lines.iter().copied())
+            .collect();
+        lines.sort_by_key(|line| line.instruction.ip());
+        lines
+    }
+
+    /// The lines with any weight, hottest first.
+    pub fn hot_lines(&self, raw: bool) -> Vec<Line> {
+        let mut lines: Vec<_> = self.lines.iter().copied().filter(|line| line.weight(raw) > 0).collect();
+        lines.sort_by_key(|line| std::cmp::Reverse(line.weight(raw)));
+        lines
+    }
+
+    pub fn source(&self, line: &Line) -> Option<&SourceLine> {
+        self.sources.as_ref()?.get(&line.instruction.ip())
+    }
+}
+
+impl Profile {
+    /// The functions that samples fell in.
+    pub fn sampled_functions(&self) -> &[ProfiledFunction] {
+        &self.functions[..self.functions.partition_point(|function| function.usage.samples > 0)]
+    }
+
+    pub fn fraction(&self, weight: u64) -> Option<f64> {
+        self.usage.fraction(weight)
+    }
+
+    /// For each function that runs wide code, the paths that lead to it. Both are hottest first.
+    pub fn wide_callers(&self) -> Vec<(u32, Vec<Chain>)> {
+        let mut by_function: HashMap<u32, HashMap<_, u64>> = HashMap::default();
+        for stack in self.stacks.iter().filter(|stack| stack.width.is_wide()) {
+            if let Some((&leaf, callers)) = stack.functions.split_last() {
+                *by_function.entry(leaf).or_default().entry((callers, stack.is_cut)).or_default() +=
+                    stack.weight;
+            }
         }
-        let mut functions: Vec<_> = by_function.into_values().collect();
-        for function in &mut functions {
-            function.instructions.sort_by_key(|(address, _, usage)| (Reverse(usage.sampled_ns()), *address));
-        }
-        functions.sort_by_key(|function| (Reverse(function.usage.sampled_ns()), function.place.address));
-        Profile { usage: self.usage, functions }
+        let chains = |(function, paths): (u32, HashMap<(&[u32], bool), u64>)| {
+            let chain = |((callers, is_cut), weight): ((&[u32], bool), u64)| Chain {
+                callers: callers.iter().rev().copied().collect(),
+                is_cut,
+                weight,
+            };
+            let mut chains: Vec<_> = paths.into_iter().map(chain).collect();
+            chains.sort_by(|a, b| (b.weight, &a.callers).cmp(&(a.weight, &b.callers)));
+            (function, chains)
+        };
+        let mut all: Vec<_> = by_function.into_iter().map(chains).collect();
+        all.sort_by_key(|(function, _)| {
+            (std::cmp::Reverse(self.functions[*function as usize].usage.wide_ns()), *function)
+        });
+        all
     }
 }

@@ -88,7 +88,11 @@ pub struct Usage {
 
 impl Usage {
     pub fn add_sample(&mut self, work: Work, weight_ns: u64) {
-        self.samples += 1;
+        self.add_samples(work, 1, weight_ns);
+    }
+
+    pub fn add_samples(&mut self, work: Work, samples: u64, weight_ns: u64) {
+        self.samples += samples;
         self.width_ns[work.width as usize] += weight_ns;
         if let Some(index) = Width::WIDE.iter().position(|&wide| work.heavy && wide == work.width) {
             self.heavy_ns[index] += weight_ns;

@@ -5,6 +5,7 @@ pub mod cpus;
 pub mod csv;
 pub mod findings;
 pub mod json;
+pub mod profile;
 pub mod text;
 pub mod words;
 

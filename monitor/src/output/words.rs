@@ -67,7 +67,7 @@ pub fn file_name(path: &str) -> &str {
 
 /// `function (library)`, with whichever of them is known.
 pub fn location(object: Option<&str>, function: Option<&str>) -> String {
-    let object = object.map_or("generated code", file_name);
+    let object = object.map_or("generated code", file_name).trim_matches(['[', ']']);
     printable(&function.map_or_else(|| format!("({object})"), |function| format!("{function} ({object})")))
         .into_owned()
 }

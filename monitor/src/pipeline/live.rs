@@ -1,6 +1,6 @@
 //! The live source. Sampling has a thread to itself, and never waits for names or for the consumer.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use std::{
     sync::Arc,
     time::{Duration, SystemTime},
@@ -11,20 +11,27 @@ use tokio::{
 };
 
 use super::{
-    Command, Pipeline, Update,
+    Link,
     naming::{Mailbox, Namer},
     selection::Selection,
 };
 use crate::{
     capture::{Capture, Counters, Record, Settings},
     host::{CostMeter, cpu::CpuSet},
-    model::{Machine, Monitor, ProcessId, Snapshot, Spots},
+    model::{Machine, Monitor, Snapshot},
 };
 
 /// How often to look whether the processes named by `-p` have exited.
 const TARGET_POLL: Duration = Duration::from_millis(200);
-/// An opened process shows its first profile after this long.
-const FIRST_PROFILE: Duration = Duration::from_millis(200);
+pub const LIVE_RATE_HZ: u32 = 499;
+
+pub enum Command {
+    /// End the interval now, deliver it, and stop.
+    Finish,
+}
+
+/// A slow consumer loses nothing: intervals grow until it has caught up.
+pub type Pipeline = Link<Arc<Snapshot>, Command>;
 
 pub struct Options {
     pub interval: Duration,
@@ -32,15 +39,10 @@ pub struct Options {
     pub first_interval: Duration,
     pub duration: Option<Duration>,
     pub rate_hz: Option<u32>,
+    pub default_rate_hz: u32,
     pub cpus: Option<CpuSet>,
     pub counters: Counters,
     pub selection: Selection,
-}
-
-/// What the model made, on its way to be named.
-struct Unnamed {
-    snapshot: Option<Snapshot>,
-    spots: Option<(ProcessId, Spots)>,
 }
 
 pub fn start(options: Options) -> Result<Pipeline> {
@@ -48,49 +50,24 @@ pub fn start(options: Options) -> Result<Pipeline> {
     let cgroups = options.selection.cgroups.version();
     let capture = Capture::start(Settings {
         rate_hz: options.rate_hz,
+        default_rate_hz: options.default_rate_hz,
         cpus: options.cpus.clone(),
         cgroups,
         counters: options.counters,
         interval: options.interval,
     })?;
     let started = Instant::now();
-    let (update_sender, updates) = mpsc::channel(1);
-    let (commands, command_receiver) = mpsc::unbounded_channel();
-    let runtime = super::runtime()?;
-    let run = move || {
-        runtime.block_on(async {
-            let mailbox = Mailbox::default();
-            let (unnamed_sender, unnamed) = mpsc::channel(1);
-            let sampling = Sampling::new(capture, options, mailbox.clone(), started);
-            let (result, ()) = tokio::join!(
-                sampling.run(command_receiver, unnamed_sender),
-                name(Namer::new(mailbox), unnamed, &update_sender)
-            );
-            if let Err(error) = result {
-                drop(update_sender.send(Err(error)).await);
+    Link::spawn("simdtop-sample", async move |commands, snapshots| {
+        let (mailbox, (unnamed_sender, mut unnamed)) = (Mailbox::default(), mpsc::channel(1));
+        let mut namer = Namer::new(mailbox.clone());
+        let name = async {
+            while let Some(mut snapshot) = unnamed.recv().await {
+                namer.snapshot(&mut snapshot).await;
+                drop(snapshots.send(Ok(Arc::new(snapshot))).await);
             }
-        });
-    };
-    std::thread::Builder::new().name("simdtop-sample".into()).spawn(run).context("cannot start a thread")?;
-    Ok(Pipeline { updates, commands })
-}
-
-async fn name(
-    mut namer: Namer,
-    mut unnamed: mpsc::Receiver<Unnamed>,
-    updates: &mpsc::Sender<Result<Update>>,
-) {
-    while let Some(Unnamed { snapshot, spots }) = unnamed.recv().await {
-        if let Some((id, spots)) = spots
-            && let Some(profile) = namer.profile(spots).await
-        {
-            drop(updates.send(Ok(Update::Profile(id, Box::new(profile)))).await);
-        }
-        if let Some(mut snapshot) = snapshot {
-            namer.snapshot(&mut snapshot).await;
-            drop(updates.send(Ok(Update::Snapshot(Arc::new(snapshot)))).await);
-        }
-    }
+        };
+        tokio::join!(Sampling::new(capture, options, mailbox, started).run(commands, unnamed_sender), name).0
+    })
 }
 
 /// Where records go.
@@ -136,23 +113,19 @@ impl Sampling {
     async fn run(
         mut self,
         mut commands: mpsc::UnboundedReceiver<Command>,
-        out: mpsc::Sender<Unnamed>,
+        out: mpsc::Sender<Snapshot>,
     ) -> Result<()> {
-        let filling = self.capture.filling()?;
+        let filling = self.capture.wake.waiter()?;
         let mut ticks = interval_at(self.interval_start + self.options.first_interval, self.options.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut target_polls = interval(TARGET_POLL);
         target_polls.set_missed_tick_behavior(MissedTickBehavior::Skip);
         let end = self.options.duration.map(|duration| self.interval_start + duration);
-        let mut first_profile = None;
+
         loop {
             tokio::select! {
                 biased;
                 command = commands.recv() => match command {
-                    Some(Command::Focus(id)) => {
-                        self.intake.monitor.focus(id);
-                        first_profile = Some(Instant::now() + FIRST_PROFILE);
-                    }
                     Some(Command::Finish) => break,
                     None => return Ok(()),
                 },
@@ -162,11 +135,6 @@ impl Sampling {
                     // The consumer is behind, so the interval goes on.
                     Err(_) => self.capture.collect(&mut |record| self.intake.take(record))?,
                 },
-                () = until(first_profile) => {
-                    first_profile = None;
-                    self.capture.drain(&mut |record| self.intake.take(record));
-                    drop(out.try_send(Unnamed { snapshot: None, spots: self.intake.monitor.spots() }));
-                }
                 _ = target_polls.tick(), if self.options.selection.targets.is_some() => {
                     if self.options.selection.all_targets_exited() {
                         break;
@@ -182,7 +150,7 @@ impl Sampling {
         Ok(())
     }
 
-    fn close(&mut self) -> Result<Unnamed> {
+    fn close(&mut self) -> Result<Snapshot> {
         let (now, time) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         self.capture.collect(&mut |record| self.intake.take(record))?;
         let mut snapshot =
@@ -192,15 +160,14 @@ impl Sampling {
         health.lost_totals += snapshot.health.lost_totals;
         health.lost_mappings += std::mem::take(&mut self.intake.lost_mappings);
         self.options.selection.apply(&mut snapshot.processes, self.capture.started_ns);
-        let snapshot = Snapshot {
+        Ok(Snapshot {
             time: time.as_secs_f64(),
 
             machine: self.machine.clone(),
             own: self.cost.read(),
             health,
             ..snapshot
-        };
-        Ok(Unnamed { snapshot: Some(snapshot), spots: self.intake.monitor.spots() })
+        })
     }
 }
 

@@ -1,51 +1,54 @@
-//! Capture, model and naming, running together: gives [`Update`]s and takes [`Command`]s.
+//! Capture, model and naming, running together on threads of their own.
 
 mod live;
 mod naming;
+pub mod profile;
 mod selection;
 mod worker;
 
-use anyhow::Result;
-use std::sync::Arc;
+use anyhow::{Context, Result};
 use tokio::sync::mpsc;
 
-use crate::model::{ProcessId, Profile, Snapshot};
-pub use live::{Options, start};
+pub use live::{Command, LIVE_RATE_HZ, Options, Pipeline, start};
 pub use selection::Selection;
 
-pub enum Update {
-    Snapshot(Arc<Snapshot>),
-    Profile(ProcessId, Box<Profile>),
+/// The consumer's end of a pipeline, which gives `U`s and takes `C`s. Dropping it ends the pipeline.
+pub struct Link<U, C> {
+    updates: mpsc::Receiver<Result<U>>,
+    commands: mpsc::UnboundedSender<C>,
 }
 
-pub enum Command {
-    /// Profile this process, or with `None` stop.
-    Focus(Option<ProcessId>),
-    /// End the interval now, deliver it, and stop.
-    Finish,
-}
+impl<U: Send + 'static, C: Send + 'static> Link<U, C> {
+    fn spawn(
+        name: &str,
+        run: impl AsyncFnOnce(mpsc::UnboundedReceiver<C>, mpsc::Sender<Result<U>>) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let ((update_sender, updates), (commands, command_receiver)) =
+            (mpsc::channel(1), mpsc::unbounded_channel());
+        let runtime = runtime()?;
+        let serve = move || {
+            if let Err(error) = runtime.block_on(run(command_receiver, update_sender.clone())) {
+                drop(update_sender.blocking_send(Err(error)));
+            }
+        };
+        std::thread::Builder::new().name(name.into()).spawn(serve).context("cannot start a thread")?;
+        Ok(Self { updates, commands })
+    }
 
-/// The consumer's end. A slow consumer loses nothing: intervals grow until it has caught up.
-pub struct Pipeline {
-    updates: mpsc::Receiver<Result<Update>>,
-    commands: mpsc::UnboundedSender<Command>,
-}
-
-impl Pipeline {
     /// `None` once the pipeline has finished.
-    pub async fn next(&mut self) -> Result<Option<Update>> {
+    pub async fn next(&mut self) -> Result<Option<U>> {
         self.updates.recv().await.transpose()
     }
 
-    /// For another thread to send [`Command::Finish`] with.
-    pub fn finisher(&self) -> impl FnOnce() + Send + use<> {
-        let commands = self.commands.clone();
-        move || drop(commands.send(Command::Finish))
-    }
-
-    pub fn send(&self, command: Command) {
+    pub fn send(&self, command: C) {
         // A pipeline that has finished says so through `next`.
         let _ = self.commands.send(command);
+    }
+
+    /// For another thread to send a command with.
+    pub fn later(&self, command: C) -> impl FnOnce() + Send + use<U, C> {
+        let commands = self.commands.clone();
+        move || drop(commands.send(command))
     }
 }
 

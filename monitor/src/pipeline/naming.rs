@@ -9,7 +9,7 @@ use std::{
 use super::worker::{Worker, lock};
 use crate::{
     image::{Change, MappingEvent, Places},
-    model::{Profile, Snapshot, Spots},
+    model::Snapshot,
     process::Users,
 };
 
@@ -55,9 +55,9 @@ impl Namer {
         let mut users: HashMap<_, _> = snapshot.processes.iter().map(|process| (process.uid, None)).collect();
         let names = self.worker.run(PATIENCE, move |(places, known_users), watch| {
             mailbox.deliver(places);
-            let found = places.find(&moments, &mut |subject| watch.may_read(subject));
+            let found = places.find(&moments, &|subject| watch.may_read(subject));
             places.end_interval();
-            if watch.may_read("the user database".into()) {
+            if watch.may_read("the user database") {
                 users.iter_mut().for_each(|(&uid, name)| *name = known_users.name(uid));
             }
             (found, users)
@@ -67,15 +67,5 @@ impl Namer {
         for process in &mut snapshot.processes {
             process.user = users.get(&process.uid).cloned().flatten();
         }
-    }
-
-    pub async fn profile(&mut self, spots: Spots) -> Option<Profile> {
-        let mailbox = self.mailbox.clone();
-        let profile = self.worker.run(PATIENCE, move |(places, _), watch| {
-            mailbox.deliver(places);
-            let found = places.find(&spots.moments(), &mut |subject| watch.may_read(subject));
-            spots.name(found)
-        });
-        profile.await
     }
 }

@@ -28,10 +28,9 @@ pub struct Watch {
 
 impl Watch {
     /// False if reading this has hung before.
-    pub fn may_read(&self, subject: String) -> bool {
-        let allowed = !self.hung.contains(&subject);
-        *lock(&self.reading) = Some((subject, Instant::now()));
-        allowed
+    pub fn may_read(&self, subject: &str) -> bool {
+        *lock(&self.reading) = Some((subject.into(), Instant::now()));
+        !self.hung.contains(subject)
     }
 }
 
@@ -75,7 +74,7 @@ impl<S: Default + 'static> Worker<S> {
             log::warn!("reading {subject} hangs");
             *self = Self::spawn(self.watch.hung.iter().cloned().chain([subject]).collect(), self.hang);
         }
-        self.watch.may_read(String::new());
+        self.watch.may_read("");
         let (reply, answer) = oneshot::channel();
         let job: Job<S> = Box::new(move |state, watch| {
             let result = job(state, watch);
@@ -97,14 +96,13 @@ mod tests {
         let (_never, stuck) = mpsc::channel::<()>();
         let (started, has_started) = oneshot::channel();
         let hang = move |_: &mut (), watch: &Watch| {
-            watch.may_read("dead mount".into());
+            watch.may_read("dead mount");
             started.send(()).unwrap();
             stuck.recv()
         };
         assert_eq!(worker.run(Duration::from_millis(1), hang).await, None);
         has_started.await.unwrap();
-        let ask =
-            |_: &mut (), watch: &Watch| ["dead mount", "other"].map(|subject| watch.may_read(subject.into()));
+        let ask = |_: &mut (), watch: &Watch| ["dead mount", "other"].map(|subject| watch.may_read(subject));
         assert_eq!(worker.run(Duration::from_secs(60), ask).await, Some([false, true]));
     }
 }

@@ -1,6 +1,7 @@
 //! Who a process is: its user and cgroup, and whether it is among those asked for.
 
 mod cgroup;
+pub mod launch;
 mod target;
 mod user;
 

@@ -33,6 +33,21 @@ impl Target {
         self.folder.cgroups().ok()
     }
 
+    pub fn pid_in_own_namespace(&self) -> Option<u32> {
+        (0..).map_while(|level| status_field(&self.folder, "NSpid:", level)).last()
+    }
+
+    pub fn started_unix(&self) -> Option<i64> {
+        Some(
+            (procfs::boot_time_secs().ok()? + self.folder.stat().ok()?.starttime / procfs::ticks_per_second())
+                as i64,
+        )
+    }
+
+    pub fn threads(&self) -> Vec<u32> {
+        self.folder.tasks().into_iter().flatten().flatten().map(|task| task.tid as u32).collect()
+    }
+
     pub fn uid(&self) -> Option<u32> {
         status_field(&self.folder, "Uid:", 1)
     }

@@ -12,22 +12,24 @@ use super::{
     header::{self, History},
     help,
     keys::{self, Action, Page, Scope},
-    list::{Cursor, Step},
+    list::Cursor,
     overview,
     process::ProcessScreen,
     style::{FAINT, TITLE},
     table::Table,
 };
 use crate::{
-    model::{Grouping, RowId, Snapshot},
+    model::{Grouping, Profile, RowId, Snapshot},
     output::{View, words::printable},
-    pipeline::{Command, Update},
+    pipeline::profile::ProfileCommand,
 };
 
 /// What the loop must do after an event.
 pub enum Effect {
     None,
-    Send(Command),
+    /// Start to profile this process, or with `None` stop.
+    Focus(Option<u32>),
+    Profile(ProfileCommand),
     Redraw,
     Suspend,
     Quit,
@@ -56,26 +58,26 @@ impl App {
     }
 
     fn scope(&self) -> Scope {
-        if self.process.is_some() { Scope::Process } else { Scope::Table }
+        self.process.as_ref().map_or(Scope::Table, ProcessScreen::scope)
     }
 
-    pub fn update(&mut self, update: Update) -> Effect {
-        match update {
-            Update::Snapshot(snapshot) => {
-                self.snapshots_seen += 1;
-                self.history.push(&snapshot.system);
-                self.latest = Some(snapshot);
-            }
-            Update::Profile(id, profile) => {
-                let is_wanted = |screen: &&mut ProcessScreen| {
-                    screen.process.id == id && (self.frozen.is_none() || screen.profile.is_none())
-                };
-                if let Some(screen) = self.process.as_mut().filter(is_wanted) {
-                    screen.profile = Some(*profile);
-                }
-            }
+    pub fn take_snapshot(&mut self, snapshot: Arc<Snapshot>) {
+        self.snapshots_seen += 1;
+        self.history.push(&snapshot.system);
+        self.latest = Some(snapshot);
+    }
+
+    pub fn take_profile(&mut self, profile: anyhow::Result<Profile>) {
+        match (&mut self.process, profile) {
+            (Some(screen), Ok(profile)) => screen.update(profile, self.frozen.is_some()),
+            (Some(screen), Err(error)) => screen.problem = Some(format!("No profile: {error:#}")),
+            (None, _) => {}
         }
-        Effect::None
+    }
+
+    /// What is being typed, on the screen that is open.
+    fn filter(&mut self) -> &mut String {
+        self.process.as_mut().map_or(&mut self.table.filter, |screen| &mut screen.search)
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Effect {
@@ -90,19 +92,30 @@ impl App {
     /// False for a key that keeps its usual meaning.
     fn edit_filter(&mut self, key: KeyCode) -> bool {
         match key {
-            KeyCode::Char(letter) if !letter.is_control() => self.table.filter.push(letter),
-            KeyCode::Backspace | KeyCode::Char('\x08') => drop(self.table.filter.pop()),
-            KeyCode::Enter => self.typing_filter = false,
-            KeyCode::Esc => (self.typing_filter, self.table.filter) = (false, String::new()),
+            KeyCode::Char(letter) if !letter.is_control() => self.filter().push(letter),
+            KeyCode::Backspace | KeyCode::Char('\x08') => drop(self.filter().pop()),
+            KeyCode::Enter => {
+                self.typing_filter = false;
+                self.act(Action::FindNext);
+            }
+            KeyCode::Esc => (self.typing_filter, *self.filter()) = (false, String::new()),
             _ => return false,
         }
         true
     }
 
     fn act(&mut self, action: Action) -> Effect {
+        if let Some(effect) =
+            self.process.as_mut().filter(|_| self.page.is_none()).and_then(|screen| screen.act(action))
+        {
+            return effect;
+        }
         let table = &mut self.table;
         match action {
-            Action::Move(step) => self.step(step),
+            Action::Move(step) => match &mut self.page {
+                Some((_, cursor)) => cursor.step(step),
+                None => table.step(step),
+            },
             Action::Open => return self.open(),
             Action::Back => return self.back(),
             Action::Filter => self.typing_filter = true,
@@ -139,15 +152,10 @@ impl App {
             Action::Redraw => return Effect::Redraw,
             Action::Suspend => return Effect::Suspend,
             Action::Quit => return Effect::Quit,
+            // The process screen's own.
+            _ => {}
         }
         Effect::None
-    }
-
-    fn step(&mut self, step: Step) {
-        match (&mut self.page, &mut self.process) {
-            (Some((_, cursor)), _) | (None, Some(ProcessScreen { cursor, .. })) => cursor.step(step),
-            (None, None) => self.table.step(step),
-        }
     }
 
     fn open(&mut self) -> Effect {
@@ -161,13 +169,13 @@ impl App {
             return Effect::None;
         }
         self.process = Some(ProcessScreen::new(row.process.clone()));
-        Effect::Send(Command::Focus(Some(row.process.id)))
+        Effect::Focus(Some(row.process.pid).filter(|_| !row.process.exited))
     }
 
     fn back(&mut self) -> Effect {
         if self.page.take().is_some() {
         } else if self.process.take().is_some() {
-            return Effect::Send(Command::Focus(None));
+            return Effect::Focus(None);
         } else if let Some((grouping, _)) = self.table.within.take() {
             self.table.regroup(grouping);
         } else {
@@ -206,21 +214,21 @@ impl App {
         }
     }
 
-    fn footer(&self) -> Line<'static> {
+    fn footer(&mut self) -> Line<'static> {
         if self.page.is_some() {
             return Line::styled("Up and Down scroll, Esc goes back", FAINT);
         }
-        let filter = printable(&self.table.filter);
+        let filter = printable(self.filter()).into_owned();
         if self.typing_filter {
             return Line::from_iter([
                 Span::styled(format!("Filter: {filter}▏"), TITLE),
                 Span::styled("  Enter keeps it, Esc clears it", FAINT),
             ]);
         }
-        let mut narrowed = Vec::new();
+        let mut narrowed = Vec::from_iter((!filter.is_empty()).then(|| format!("[filter: {filter}] ")));
         if self.scope() == Scope::Table {
             narrowed.extend(self.table.within.as_ref().map(|(_, key)| format!("[in {}] ", printable(key))));
-            narrowed.extend((!filter.is_empty()).then(|| format!("[filter: {filter}] ")));
+
             narrowed.extend(self.table.hide_kernel_threads.then(|| "[no kernel threads] ".to_owned()));
         }
         Line::from_iter(

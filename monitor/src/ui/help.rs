@@ -3,7 +3,7 @@
 use ratatui::text::{Line, Span};
 
 use super::{
-    keys::{self, BINDINGS, Scope},
+    keys::{self, Action, BINDINGS, Page, Scope},
     style::{SELECTED, TITLE},
 };
 use crate::{
@@ -23,7 +23,7 @@ pub fn lines(snapshot: Option<&Snapshot>, from: Scope, width: usize) -> Vec<Line
     let notes = missing.chain(snapshot.iter().flat_map(|snapshot| snapshot.health.problems()));
     let notes: Vec<_> = notes.flat_map(|note| wrap(&format!("  {note}"), width)).map(Line::raw).collect();
     let keys = |scope: Scope| {
-        let bindings = BINDINGS.iter().filter(|binding| binding.scope == scope);
+        let bindings = BINDINGS.iter().filter(|binding| binding.scopes.contains(&scope));
         bindings
             .map(|binding| entry(binding.key_names().collect::<Vec<_>>().join(" "), binding.help))
             .collect()
@@ -48,10 +48,19 @@ pub fn lines(snapshot: Option<&Snapshot>, from: Scope, width: usize) -> Vec<Line
 }
 
 pub fn footer(scope: Scope) -> Line<'static> {
-    Line::from_iter(keys::in_scope(scope).filter(|binding| !binding.hint.is_empty()).flat_map(|binding| {
-        [
-            Span::styled(binding.key_names().next().unwrap_or_default(), SELECTED),
-            format!(" {} ", binding.hint).into(),
-        ]
-    }))
+    Line::from_iter(
+        keys::in_scope(scope)
+            .filter(|binding| {
+                !binding.hint.is_empty()
+                    && (scope == Scope::Table
+                        || binding.scopes != [Scope::Everywhere]
+                        || matches!(binding.action, Action::Quit | Action::Show(Page::Help)))
+            })
+            .flat_map(|binding| {
+                [
+                    Span::styled(binding.key_names().next().unwrap_or_default(), SELECTED),
+                    format!(" {} ", binding.hint).into(),
+                ]
+            }),
+    )
 }

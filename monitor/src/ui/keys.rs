@@ -5,7 +5,7 @@ use crossterm::event::{
     KeyEvent, KeyModifiers,
 };
 
-use super::list::Step;
+use super::{list::Step, process::Tab};
 use crate::output::columns::Column;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +21,18 @@ pub enum Action {
     Group,
     Threads,
     KernelThreads,
+    ShowTab(Tab),
+    /// To the next or the previous tab, or hot instruction.
+    Cycle(isize),
+    Sideways(isize),
+    Annotate,
+    ZoomLibrary,
+    WideOnly,
+    Syntax,
+    Raw,
+    Source,
+    Hottest,
+    FindNext,
     Pause,
     Show(Page),
     Redraw,
@@ -42,10 +54,12 @@ pub enum Scope {
     Everywhere,
     Table,
     Process,
+    /// A function's code.
+    Code,
 }
 
 pub struct Binding {
-    pub scope: Scope,
+    pub scopes: &'static [Scope],
     keys: &'static [KeyCode],
     pub action: Action,
     /// The word in the footer; empty for keys that only the help lists.
@@ -54,13 +68,13 @@ pub struct Binding {
 }
 
 const fn bind(
-    scope: Scope,
+    scopes: &'static [Scope],
     keys: &'static [KeyCode],
     action: Action,
     hint: &'static str,
     help: &'static str,
 ) -> Binding {
-    Binding { scope, keys, action, hint, help }
+    Binding { scopes, keys, action, hint, help }
 }
 
 /// A control key is written as its control character.
@@ -69,99 +83,144 @@ const fn ctrl(letter: char) -> KeyCode {
 }
 
 pub const BINDINGS: &[Binding] = {
-    use Scope::{Everywhere, Process, Table};
+    use Scope::{Code, Everywhere, Process, Table};
     &[
-        bind(Everywhere, &[Char('?'), Char('h'), F(1)], Action::Show(Page::Help), "help", "this help"),
+        bind(&[Everywhere], &[Char('?'), Char('h'), F(1)], Action::Show(Page::Help), "help", "this help"),
         bind(
-            Table,
+            &[Table],
             &[KeyCode::Enter],
             Action::Open,
             "open",
             "open the process, or list the group's processes",
         ),
         bind(
-            Table,
+            &[Table],
             &[Char('/'), Char('\\'), F(3), F(4)],
             Action::Filter,
             "filter",
             "filter by name, PID, user, cgroup or hot function",
         ),
         bind(
-            Table,
+            &[Table],
             &[Char('>'), Char('.'), F(6), KeyCode::Right],
             Action::SortNext,
             "sort",
             "sort by the next column",
         ),
         bind(
-            Table,
+            &[Table],
             &[Char('<'), Char(','), KeyCode::Left],
             Action::SortPrevious,
             "",
             "sort by the column before",
         ),
         bind(
-            Table,
+            &[Table],
             &[Char('W'), Char('M')],
             Action::SortBy(Column::Wide),
             "",
             "sort the widest and busiest first",
         ),
-        bind(Table, &[Char('P'), Char('T')], Action::SortBy(Column::Cpu), "", "sort by CPU time"),
-        bind(Table, &[Char('N')], Action::SortBy(Column::Number), "", "sort by PID"),
-        bind(Table, &[Char('I')], Action::Invert, "", "invert the order"),
+        bind(&[Table], &[Char('P'), Char('T')], Action::SortBy(Column::Cpu), "", "sort by CPU time"),
+        bind(&[Table], &[Char('N')], Action::SortBy(Column::Number), "", "sort by PID"),
+        bind(&[Table], &[Char('I')], Action::Invert, "", "invert the order"),
         bind(
-            Table,
+            &[Table],
             &[Char('g'), Char('t'), F(5)],
             Action::Group,
             "group",
             "group by program, user, cgroup, or not at all",
         ),
-        bind(Table, &[Char('H')], Action::Threads, "", "a row for each thread"),
-        bind(Table, &[Char('K')], Action::KernelThreads, "", "hide or show kernel threads"),
+        bind(&[Table], &[Char('H')], Action::Threads, "", "a row for each thread"),
+        bind(&[Table], &[Char('K')], Action::KernelThreads, "", "hide or show kernel threads"),
         bind(
-            Everywhere,
+            &[Everywhere],
             &[Char('c'), Char('1')],
             Action::Show(Page::Cpus),
             "CPUs",
             "each CPU's width, clock and license",
         ),
         bind(
-            Everywhere,
+            &[Everywhere],
             &[Char('f')],
             Action::Show(Page::Findings),
             "findings",
             "every finding, as a sentence",
         ),
-        bind(Process, &[KeyCode::Esc], Action::Back, "back", "back to the table"),
+        bind(&[Process], &[KeyCode::Tab], Action::Cycle(1), "next tab", "the next tab"),
+        bind(&[Process], &[KeyCode::BackTab], Action::Cycle(-1), "", "the tab before"),
         bind(
-            Everywhere,
+            &[Process],
+            &[KeyCode::Enter],
+            Action::Open,
+            "open",
+            "annotate the function; zoom to the thread, library or frame",
+        ),
+        bind(&[Process], &[Char('a')], Action::Annotate, "", "annotate the function"),
+        bind(&[Process], &[Char('d')], Action::ZoomLibrary, "", "only the function's library"),
+        bind(&[Process], &[Char('/'), F(4)], Action::Filter, "", "filter functions by name"),
+        bind(&[Process], &[KeyCode::Right], Action::Sideways(1), "", "the frame or tab to the right"),
+        bind(&[Process], &[KeyCode::Left], Action::Sideways(-1), "", "the frame or tab to the left"),
+        bind(
+            &[Process],
+            &[Char('1')],
+            Action::ShowTab(Tab::Overview),
+            "",
+            "costs, busy threads and hot instructions",
+        ),
+        bind(&[Process], &[Char('2')], Action::ShowTab(Tab::Functions), "", "functions"),
+        bind(&[Process], &[Char('3'), Char('t')], Action::ShowTab(Tab::Threads), "", "threads"),
+        bind(&[Process], &[Char('4')], Action::ShowTab(Tab::Libraries), "", "libraries"),
+        bind(&[Process], &[Char('5')], Action::ShowTab(Tab::Callers), "", "the callers of the wide code"),
+        bind(&[Process], &[Char('6')], Action::ShowTab(Tab::Flame), "", "a flame graph, coloured by width"),
+        bind(&[Process], &[Char('7')], Action::ShowTab(Tab::Mix), "", "the mix by feature and mnemonic"),
+        bind(&[Code], &[Char('H')], Action::Hottest, "hottest", "the hottest instruction"),
+        bind(&[Code], &[KeyCode::Tab], Action::Cycle(1), "next", "the next hottest"),
+        bind(&[Code], &[KeyCode::BackTab], Action::Cycle(-1), "", "the one before"),
+        bind(&[Code], &[KeyCode::Enter], Action::Open, "", "follow a jump"),
+        bind(&[Code], &[Char('s')], Action::Source, "source", "source lines in place of features"),
+        bind(&[Code], &[Char('/')], Action::Filter, "", "search the instructions"),
+        bind(&[Code], &[Char('n')], Action::FindNext, "", "the next match"),
+        bind(&[Process], &[Char('w')], Action::WideOnly, "wide only", "keep only the wide code"),
+        bind(
+            &[Process, Code],
+            &[Char('o')],
+            Action::Raw,
+            "raw",
+            "where samples landed, not what they are blamed on",
+        ),
+        bind(&[Process, Code], &[Char('y')], Action::Syntax, "syntax", "Intel or AT&T syntax"),
+        bind(&[Process, Code], &[KeyCode::Esc], Action::Back, "back", "undo a zoom, or go back"),
+        bind(
+            &[Everywhere],
             &[Char(' '), Char('Z')],
             Action::Pause,
             "pause",
             "freeze the screen; sampling goes on",
         ),
-        bind(Everywhere, &[KeyCode::Up, Char('k')], Action::Move(Step::Up), "", "up"),
-        bind(Everywhere, &[KeyCode::Down, Char('j')], Action::Move(Step::Down), "", "down"),
-        bind(Everywhere, &[KeyCode::PageUp], Action::Move(Step::PageUp), "", "a page up"),
-        bind(Everywhere, &[KeyCode::PageDown], Action::Move(Step::PageDown), "", "a page down"),
-        bind(Everywhere, &[KeyCode::Home], Action::Move(Step::First), "", "to the top"),
-        bind(Everywhere, &[KeyCode::End], Action::Move(Step::Last), "", "to the end"),
+        bind(&[Everywhere], &[KeyCode::Up, Char('k')], Action::Move(Step::Up), "", "up"),
+        bind(&[Everywhere], &[KeyCode::Down, Char('j')], Action::Move(Step::Down), "", "down"),
+        bind(&[Everywhere], &[KeyCode::PageUp], Action::Move(Step::PageUp), "", "a page up"),
+        bind(&[Everywhere], &[KeyCode::PageDown], Action::Move(Step::PageDown), "", "a page down"),
+        bind(&[Everywhere], &[KeyCode::Home], Action::Move(Step::First), "", "to the top"),
+        bind(&[Everywhere], &[KeyCode::End], Action::Move(Step::Last), "", "to the end"),
         bind(
-            Everywhere,
+            &[Everywhere],
             &[KeyCode::Esc, KeyCode::Backspace],
             Action::Back,
             "",
             "go back, or clear the filter",
         ),
-        bind(Everywhere, &[ctrl('l')], Action::Redraw, "", "redraw"),
-        bind(Everywhere, &[ctrl('z')], Action::Suspend, "", "suspend"),
-        bind(Everywhere, &[Char('q'), F(10), ctrl('c')], Action::Quit, "quit", "quit"),
+        bind(&[Everywhere], &[ctrl('l')], Action::Redraw, "", "redraw"),
+        bind(&[Everywhere], &[ctrl('z')], Action::Suspend, "", "suspend"),
+        bind(&[Everywhere], &[Char('q'), F(10), ctrl('c')], Action::Quit, "quit", "quit"),
     ]
 };
 
 pub fn in_scope(scope: Scope) -> impl Iterator<Item = &'static Binding> {
-    BINDINGS.iter().filter(move |binding| binding.scope == scope || binding.scope == Scope::Everywhere)
+    BINDINGS
+        .iter()
+        .filter(move |binding| binding.scopes.contains(&scope) || binding.scopes == [Scope::Everywhere])
 }
 
 pub fn code(key: KeyEvent) -> KeyCode {
@@ -173,7 +232,7 @@ pub fn code(key: KeyEvent) -> KeyCode {
 
 pub fn action(scope: Scope, key: KeyCode) -> Option<Action> {
     let bound = in_scope(scope).filter(|binding| binding.keys.contains(&key));
-    bound.min_by_key(|binding| binding.scope == Scope::Everywhere).map(|binding| binding.action)
+    bound.min_by_key(|binding| binding.scopes == [Scope::Everywhere]).map(|binding| binding.action)
 }
 
 impl Binding {

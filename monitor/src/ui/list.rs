@@ -36,6 +36,11 @@ impl Cursor {
         };
     }
 
+    /// Goes to a row, with some of the rows before it in view.
+    pub fn jump(&mut self, row: usize) {
+        (self.at, self.top) = (row, row.saturating_sub(self.height.max(15) / 3));
+    }
+
     /// Scrolls the cursor into view, and gives the rows to draw.
     pub fn visible(&mut self, rows: usize, height: u16) -> Range<usize> {
         self.height = height.into();

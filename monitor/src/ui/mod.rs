@@ -1,7 +1,7 @@
 //! The screen: one loop owns the state, and draws it after each key, signal or update.
 
 mod app;
-mod costs;
+
 mod header;
 mod help;
 mod keys;
@@ -15,14 +15,24 @@ mod terminal;
 use anyhow::Result;
 use crossterm::event::{Event, EventStream, KeyEventKind};
 use futures_util::StreamExt;
+use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{output::View, pipeline::Pipeline};
+use crate::{
+    capture::{DeepCapture, DeepSettings},
+    model::Filter,
+    output::View,
+    pipeline::{
+        Pipeline,
+        profile::{self, Profiling},
+    },
+    process::Target,
+};
 use app::{App, Effect};
 use terminal::Terminal;
 
 /// Runs until the user quits, the pipeline ends, or `count` snapshots have been shown.
-pub async fn run(mut pipeline: Pipeline, view: View, count: Option<u64>) -> Result<()> {
+pub async fn run(mut pipeline: Pipeline, view: View, interval: Duration, count: Option<u64>) -> Result<()> {
     use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
     // Signals that would otherwise end or stop us with the terminal still in raw mode.
     let mut signals = Vec::new();
@@ -32,6 +42,7 @@ pub async fn run(mut pipeline: Pipeline, view: View, count: Option<u64>) -> Resu
     let mut terminal = Terminal::enter()?;
     let mut events = EventStream::new();
     let mut app = App::new(view);
+    let mut profiling: Option<Profiling> = None;
     loop {
         terminal.draw(|frame| app.draw(frame))?;
         if count.is_some_and(|count| app.snapshots_seen >= count) {
@@ -44,10 +55,17 @@ pub async fn run(mut pipeline: Pipeline, view: View, count: Option<u64>) -> Resu
             arrived.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
         });
         let effect = tokio::select! {
-            update = pipeline.next() => match update? {
-                Some(update) => app.update(update),
+            snapshot = pipeline.next() => match snapshot? {
+                Some(snapshot) => {
+                    app.take_snapshot(snapshot);
+                    Effect::None
+                }
                 None => Effect::Quit,
             },
+            Some(profile) = async { profiling.as_mut()?.next().await.transpose() } => {
+                app.take_profile(profile);
+                Effect::None
+            }
             event = events.next() => match event {
                 Some(Ok(Event::Key(key))) if key.kind != KeyEventKind::Release => app.press(key),
                 Some(Ok(_)) => Effect::None,
@@ -58,10 +76,22 @@ pub async fn run(mut pipeline: Pipeline, view: View, count: Option<u64>) -> Resu
         };
         match effect {
             Effect::None => {}
-            Effect::Send(command) => pipeline.send(command),
+            Effect::Focus(pid) => profiling = pid.map(|pid| start_profile(pid, interval)).transpose()?,
+            Effect::Profile(command) => {
+                profiling.iter().zip([command]).for_each(|(profiling, command)| profiling.send(command))
+            }
             Effect::Redraw => terminal.repaint()?,
             Effect::Suspend => terminal.suspend()?,
             Effect::Quit => return Ok(()),
         }
     }
+}
+
+/// The opened process gets events of its own, at a higher rate than the table's.
+fn start_profile(pid: u32, refresh: Duration) -> Result<Profiling> {
+    let begin = move || {
+        let mut capture = DeepCapture::start(DeepSettings::default())?;
+        capture.attach(&Target::find(pid)?).map(|()| capture)
+    };
+    profile::start(begin, Filter::default(), Some(refresh))
 }

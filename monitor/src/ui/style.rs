@@ -33,6 +33,11 @@ pub fn of_width(width: Width) -> Style {
     coloured([Green, Cyan, Yellow, Red, Magenta, Blue, Reset][width as usize])
 }
 
+/// A box in the width's colour.
+pub fn filled(width: Width) -> Style {
+    if *USE_COLOUR { of_width(width).reversed() } else { Style::new() }
+}
+
 /// A stacked bar, padded to `cells`.
 pub fn bar(usage: &Usage, cells: usize) -> Vec<Span<'static>> {
     let bar = words::bar(usage, cells);

@@ -2,6 +2,7 @@
 
 mod live;
 mod model;
+mod profile;
 mod pty;
 
 use anyhow::Result;
@@ -41,6 +42,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("context switch", live::context_switch),
     ("process churn", live::churn),
     ("model", model::run),
+    ("profile of numpy", profile::numpy),
+    ("profile of node", profile::node),
 ];
 
 fn main() -> Result<ExitCode> {

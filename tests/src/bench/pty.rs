@@ -8,7 +8,7 @@ use rustix::{
 use simdtop_tests::Running;
 use std::{
     fs::File,
-    io::Read,
+    io::{Read, Write},
     os::unix::process::CommandExt,
     process::Command,
     sync::mpsc,
@@ -17,6 +17,7 @@ use std::{
 
 pub struct OnScreen {
     pub program: Running,
+    keyboard: File,
     output: mpsc::Receiver<(Instant, Vec<u8>)>,
 }
 
@@ -38,13 +39,22 @@ impl OnScreen {
         let program = Running { child: command.spawn()?, stdout: None };
         let (sender, output) = mpsc::channel();
         let mut screen = File::from(ours);
+        let keyboard = screen.try_clone()?;
         std::thread::spawn(move || {
             let mut bytes = [0; 1 << 16];
             while let Ok(count @ 1..) = screen.read(&mut bytes) {
                 let _ = sender.send((Instant::now(), bytes[..count].to_vec()));
             }
         });
-        Ok(Self { program, output })
+        Ok(Self { program, keyboard, output })
+    }
+
+    /// Gives the time until the screen changed.
+    pub fn press(&self, key: &str) -> Result<Duration> {
+        while self.output.recv_timeout(Duration::from_millis(30)).is_ok() {}
+        let start = Instant::now();
+        (&self.keyboard).write_all(key.as_bytes())?;
+        Ok(self.wait_for("")?.saturating_duration_since(start))
     }
 
     /// When this text was next written.

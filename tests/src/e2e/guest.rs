@@ -24,6 +24,7 @@ impl Guest {
         match self {
             Self::Plain => test_list![
                 widths_and_cpu_time,
+                a_profile,
                 untracked_registers_are_unknown,
                 a_new_pid_namespace,
                 stand_in_counters_add_up,
@@ -32,7 +33,7 @@ impl Guest {
                 a_full_table_is_counted,
             ],
             Self::Skylake => test_list![widths_and_cpu_time, a_license_without_a_pmu_is_unknown],
-            Self::Locked => test_list![widths_and_cpu_time, an_isolated_cpu_is_left_alone],
+            Self::Locked => test_list![widths_and_cpu_time, a_profile, an_isolated_cpu_is_left_alone],
             Self::Avx512 => test_list![code_of_512_bits, dirty_zmm_uppers],
         }
     }
@@ -54,6 +55,13 @@ fn widths_and_cpu_time() -> Result<()> {
     let total = Total::of_pid(&lines, target.pid());
     ensure!(total.hot.iter().any(|hot| hot["function"] == "v256_divide"), "{total:?}");
     total.has_cpu_time(truth["cpu_s"].as_f64().context("no CPU time")?)
+}
+
+fn a_profile() -> Result<()> {
+    let profile = crate::profile::json("-F 199 -- $workload mix --seconds 2 v256_divide")?;
+    let callers = &crate::profile::function(&profile, "v256_divide")?["wide_callers"][0];
+    ensure!(callers["cut"] == false && callers["stack"].to_string().contains("main"), "{callers}");
+    Ok(())
 }
 
 fn untracked_registers_are_unknown() -> Result<()> {

@@ -46,19 +46,12 @@ fn threads_that_started_before_simdtop() -> Result<()> {
 
 fn processes_that_live_20_ms() -> Result<()> {
     need_avx2()?;
-    let children_s = || {
-        let usage = resource_usage(libc::RUSAGE_CHILDREN);
-        [usage.ru_utime, usage.ru_stime]
-            .iter()
-            .map(|time| time.tv_sec as f64 + time.tv_usec as f64 / 1e6)
-            .sum::<f64>()
-    };
     let watch = Watch::start("")?;
-    let before = children_s();
+    let before = children_cpu_s();
     let reports: Vec<_> = (0..80)
         .map(|_| workload("mix --seconds 0.02 v256_multiply=3 scalar_multiply").json())
         .collect::<Result<_>>()?;
-    let kernel_s = children_s() - before;
+    let kernel_s = children_cpu_s() - before;
     let lines = watch.finish()?;
     let total = Total::of(
         Total::processes(&lines).filter(|row| reports.iter().any(|report| report["pid"] == row["pid"])),

@@ -24,6 +24,9 @@ mod batch;
 mod costs;
 mod guest;
 mod identity;
+mod names;
+mod profile;
+mod real_profiles;
 mod real_programs;
 mod screen;
 mod widths;
@@ -42,9 +45,17 @@ struct Arguments {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let mut suites = vec![widths::TESTS, identity::TESTS, batch::TESTS, screen::TESTS, costs::TESTS];
+    let mut suites = vec![
+        widths::TESTS,
+        identity::TESTS,
+        batch::TESTS,
+        screen::TESTS,
+        costs::TESTS,
+        profile::TESTS,
+        names::TESTS,
+    ];
     if arguments.full {
-        suites.extend([real_programs::TESTS]);
+        suites.extend([real_programs::TESTS, real_profiles::TESTS]);
     }
     if let Some(guest) = arguments.guest {
         suites = vec![guest.tests()];

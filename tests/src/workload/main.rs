@@ -20,6 +20,10 @@ enum Workload {
     ShortCopies {
         seconds: f64,
     },
+    /// Reads the time over and over
+    ReadClock {
+        seconds: f64,
+    },
     /// Spins under this name
     Named {
         name: std::ffi::OsString,
@@ -66,6 +70,10 @@ fn main() -> Result<()> {
                     black_box(&mut to)[..length].copy_from_slice(&from[..length]);
                 }
             }
+        }
+        Workload::ReadClock { seconds } => {
+            let start = Instant::now();
+            while start.elapsed().as_secs_f64() < seconds {}
         }
         Workload::Named { name } => {
             rustix::thread::set_name(&std::ffi::CString::new(name.into_vec())?)?;

@@ -2,7 +2,13 @@
 
 use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
-use std::{collections::BTreeMap, io::BufRead, os::unix::process::CommandExt, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    io::{BufRead, Write},
+    os::unix::process::CommandExt,
+    path::PathBuf,
+    time::Duration,
+};
 
 use crate::kernels::{self, Page};
 
@@ -30,6 +36,9 @@ pub struct Mix {
     /// Run the wide kernels from this library
     #[arg(long)]
     library: Option<PathBuf>,
+    /// Name the kernels in a perf map, as a JIT does
+    #[arg(long)]
+    perf_map: bool,
     /// A thread for each kernel, named after it
     #[arg(long)]
     threads: bool,
@@ -93,6 +102,13 @@ impl Mix {
             (Place::PageStart, _) => Page::new()?.write(code, 0.0),
             (Place::PageEnd, _) => Page::new()?.write(code, 1.0),
         };
+        if self.perf_map {
+            let mut map = std::fs::File::options()
+                .create(true)
+                .append(true)
+                .open(format!("/tmp/perf-{}.map", std::process::id()))?;
+            writeln!(map, "{:x} {:x} jit {name}", run as usize, code.len())?;
+        }
         Ok(Part {
             name: name.to_owned(),
             weight: weight.parse()?,

@@ -2,7 +2,7 @@
 
 use ratatui::text::Line;
 
-use super::overview::finding_lines;
+use crate::ui::overview::finding_lines;
 use crate::{
     host::models::Counter,
     model::{Part, Process},

@@ -1,0 +1,210 @@
+//! Samples chosen tasks, with their stacks. The events follow the tasks, so no one else is interrupted.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use perf_event::{Builder, Counter};
+use simdtop_ebpf::{Config, DeepSample};
+use std::{
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+    time::Instant,
+};
+
+use super::{
+    Record,
+    event::Event,
+    event_name::NamedEvent,
+    object::{CpuStates, Object, Rings, refused, ring_count},
+    rate,
+    sampler::{Sampler, SideBand},
+    wake::Wake,
+};
+use crate::{
+    host::{self, CgroupVersion, cpu::CpuSet},
+    image::MappingEvent,
+    model::Sampling,
+    process::Target,
+};
+
+const DEFAULT_RATE_HZ: u32 = 997;
+/// Before this kernel, reading user memory while the kernel was interrupted can deadlock.
+const SAFE_USER_READS: (u32, u32) = (6, 4);
+
+#[derive(Clone, Debug)]
+pub struct DeepSettings {
+    pub event: NamedEvent,
+    pub rate_hz: Option<u32>,
+    /// A sample for each this many events, in place of a rate.
+    pub period: Option<u64>,
+}
+
+impl Default for DeepSettings {
+    fn default() -> Self {
+        Self { event: NamedEvent::timer(), rate_hz: None, period: None }
+    }
+}
+
+pub struct DeepCapture {
+    settings: DeepSettings,
+    rate_hz: u32,
+    events: Vec<Counter>,
+    program: OwnedFd,
+    rings: Rings,
+    states: CpuStates,
+    mappings: Vec<Sampler>,
+    side_band: SideBand,
+    pub wake: Wake,
+    started: Instant,
+    stopped: Option<Instant>,
+}
+
+impl DeepCapture {
+    pub fn start(settings: DeepSettings) -> Result<Self> {
+        host::access::check()?;
+        host::access::raise_open_file_limit();
+        let cpus = CpuSet::online()?.0;
+        let config = Config {
+            layout: host::kernel_types(&CgroupVersion::Two)?.layout,
+            stacks_from_kernel_mode: (host::kernel_version() >= SAFE_USER_READS).into(),
+            ..Config::default()
+        };
+        let rings = ring_count(cpus.len());
+        let mut object = Object::load(
+            config,
+            rings,
+            ((cpus.len() / rings) << 20).next_power_of_two().clamp(2 << 20, 16 << 20),
+        )?;
+        let program = object.load_perf("on_profile").map_err(refused)?;
+        let (rings, wake) = (object.take_rings(rings)?, Wake::new()?);
+        let open = |&cpu: &u32| Sampler::open(Event::NOTHING.on_cpu(cpu), cpu, cpus.len(), None);
+        let mappings: Vec<_> = cpus.iter().map(open).collect::<Result<_>>().map_err(refused)?;
+        rings.fds().try_for_each(|ring| wake.add(ring))?;
+        mappings.iter().try_for_each(|ring| wake.add(ring))?;
+        Ok(Self {
+            rate_hz: rate::choose(settings.rate_hz, DEFAULT_RATE_HZ, cpus.len()),
+            states: object.cpu_states()?,
+            events: Vec::new(),
+            side_band: SideBand::new(),
+            started: Instant::now(),
+            stopped: None,
+            settings,
+            program,
+            rings,
+            mappings,
+            wake,
+        })
+    }
+
+    /// Samples each of a process's threads, and those that they start.
+    pub fn attach(&mut self, target: &Target) -> Result<()> {
+        let before = self.events.len();
+        for tid in target.threads() {
+            match self.open(|event| _ = event.observe_pid(tid as i32).inherit_thread(true), true) {
+                // It has exited since it was listed.
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                result => result.map_err(|error| self.explain(error))?,
+            }
+        }
+        ensure!(self.events.len() > before, "process {} has exited", target.pid);
+        self.started = Instant::now();
+        Ok(())
+    }
+
+    /// Samples the next program that this thread starts, from its exec, with all of its children.
+    pub fn attach_to_next_child(&mut self) -> Result<()> {
+        self.started = Instant::now();
+        self.open(|event| _ = event.observe_self().enable_on_exec(true), false)
+            .map_err(|error| self.explain(error))
+    }
+
+    fn open(&mut self, aim: impl Fn(&mut Builder), enable: bool) -> io::Result<()> {
+        for mut builder in self.settings.event.builders() {
+            match self.settings.period {
+                Some(period) => builder.sample_period(period),
+                None if self.settings.event.is_time() => {
+                    builder.sample_period(1_000_000_000 / u64::from(self.rate_hz))
+                }
+                None => builder.sample_frequency(self.rate_hz.into()),
+            };
+            aim(builder.inherit(true).wakeup_events(1));
+            let mut event = builder.build()?;
+            event.set_bpf(self.program.as_raw_fd())?;
+            if enable {
+                event.enable()?;
+            }
+            self.events.push(event);
+        }
+        Ok(())
+    }
+
+    fn explain(&self, error: io::Error) -> anyhow::Error {
+        let name = &self.settings.event.name;
+        match error.raw_os_error() {
+            Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EINVAL) if self.settings.event.is_hardware() => {
+                anyhow!(
+                    "this machine cannot sample {name} ({error}). `simdtop doctor` says whether it has a PMU; cpu-clock and page-faults need none"
+                )
+            }
+            Some(libc::EMFILE) => anyhow!(
+                "each thread takes a file descriptor, and there are too few: raise the hard limit (ulimit -Hn)"
+            ),
+            _ => refused(anyhow!(error).context(format!("cannot open the event {name}"))),
+        }
+    }
+
+    /// Samples come first, so every mapping that they need is among the events that follow.
+    pub fn drain(
+        &mut self,
+        mut sample: impl FnMut(&DeepSample, &[u8]),
+        mut mapping: impl FnMut(MappingEvent),
+    ) {
+        self.wake.clear();
+        self.rings.drain(|bytes| {
+            let Some((head, stack)) = bytes.split_at_checked(size_of::<DeepSample>()) else { return };
+            if let Ok(deep) = bytemuck::try_from_bytes::<DeepSample>(head) {
+                sample(deep, stack.get(..deep.stack_bytes as usize).unwrap_or_default());
+            }
+        });
+        for sampler in &mut self.mappings {
+            self.side_band.drain(sampler, &mut |record| {
+                if let Record::Mapping(event) = record {
+                    mapping(event)
+                }
+            });
+        }
+    }
+
+    pub fn stop(&mut self) {
+        self.stopped.get_or_insert_with(Instant::now);
+        self.events.iter_mut().for_each(|event| drop(event.disable()));
+    }
+
+    pub fn sampling(&mut self) -> Result<Sampling> {
+        let event = &self.settings.event;
+        // On a hybrid part each kind of core has its own event, and only together do they cover the time.
+        let kinds = event.builders().len() as f64;
+        let times = self
+            .events
+            .iter_mut()
+            .filter(|_| event.is_hardware())
+            .filter_map(|event| event.read_count_and_time().ok());
+        let (enabled, running) = times.fold((0.0, 0.0), |sums, times| {
+            (sums.0 + times.time_enabled as f64, sums.1 + times.time_running as f64)
+        });
+        Ok(Sampling {
+            event: event.name.clone(),
+            is_time: event.is_time(),
+            is_exact: event.is_exact(),
+            class: event.class.clone(),
+            rate_hz: self.settings.period.is_none().then_some(self.rate_hz),
+            duration_s: (self.stopped.unwrap_or_else(Instant::now) - self.started).as_secs_f64(),
+            lost: self
+                .states
+                .read()
+                .context("cannot read the count of lost samples")?
+                .iter()
+                .map(|cpu| cpu.losses.samples)
+                .sum(),
+            multiplexed: Some(running * kinds / enabled).filter(|&fraction| fraction < 0.995),
+        })
+    }
+}

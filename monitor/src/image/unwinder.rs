@@ -1,0 +1,214 @@
+//! Turns a sample's registers and stack into its callers, with no need for frame pointers.
+
+use foldhash::{HashMap, HashSet};
+use std::{rc::Rc, sync::Arc};
+
+use super::{
+    ElfAddress,
+    mapping::{Backing, Change, FileId, Mapping, MappingEvent},
+    places::{MayRead, Moment, Place, Places, Site},
+    rule::{RIP, Registers, Rule, StackCopy},
+    unwind_table::{UnwindTable, bounds},
+};
+use crate::isa::{self, Frame, RBP, RSP};
+
+const MAX_FRAMES: usize = 512;
+const MAX_ADDRESSES_PER_PROCESS: usize = 200_000;
+/// The dynamic loader's entry has no unwind information, but it is this close to the stack's top.
+const ROOT_SLACK: u64 = 64;
+const GO_ROOTS: [&str; 3] = ["runtime.goexit", "runtime.mstart", "runtime.rt0_go"];
+
+/// What is known of one address, until something else is mapped there.
+struct Step {
+    /// Its first sighting, which from then on stands for it.
+    moment: Moment,
+    is_code: bool,
+    rule: Option<Rule>,
+    /// The rule, if there is one, does not come from unwind information.
+    is_guess: bool,
+}
+
+struct FileRules {
+    table: UnwindTable,
+    /// For functions without unwind information, by their start.
+    analysed: HashMap<ElfAddress, Vec<(u64, Option<Frame>)>>,
+}
+
+/// A sample's addresses, innermost first. Those of callers lie within their call instructions.
+#[derive(Clone, Debug, Default)]
+pub struct Unwound {
+    pub frames: Vec<Moment>,
+    pub is_complete: bool,
+}
+
+pub struct Unwinder {
+    pub places: Places,
+    files: HashMap<Arc<FileId>, Option<FileRules>>,
+    steps: HashMap<u32, HashMap<u64, Rc<Step>>>,
+    /// Addresses that have been given out, and have no final name yet.
+    unnamed: Vec<Site>,
+    /// Processes seen running generated code.
+    jits: HashSet<u32>,
+    /// A new file or JIT has turned up, which may be gone by the next regular naming.
+    pub has_news: bool,
+}
+
+impl Default for Unwinder {
+    fn default() -> Self {
+        Self {
+            places: Places::keeping_code(),
+            files: HashMap::default(),
+            steps: HashMap::default(),
+            unnamed: Vec::new(),
+            jits: HashSet::default(),
+            has_news: false,
+        }
+    }
+}
+
+impl Unwinder {
+    /// Call it in time order with the samples.
+    pub fn forget(&mut self, event: &MappingEvent) {
+        match (&event.change, self.steps.get_mut(&event.pid)) {
+            (Change::Lost, _) => self.steps.clear(),
+            (Change::Map(mapping), Some(steps)) => {
+                steps.retain(|address, _| !mapping.addresses.contains(address))
+            }
+            (Change::Map(_), None) => {}
+            _ => {
+                self.steps.remove(&event.pid);
+                self.jits.remove(&event.pid);
+            }
+        }
+    }
+
+    /// The moment that stands for an address.
+    pub fn intern(&mut self, moment: Moment, may_read: MayRead) -> Moment {
+        self.step(moment, true, may_read).moment
+    }
+
+    /// `top` is where the stack ends, if that is known.
+    pub fn unwind(
+        &mut self,
+        mut at: Moment,
+        mut registers: Registers,
+        stack: StackCopy,
+        top: Option<u64>,
+        may_read: MayRead,
+    ) -> Unwound {
+        let mut unwound = Unwound::default();
+        let mut next = Some(self.step(at, false, may_read)).filter(|step| step.is_code);
+        let mut followed_frame_pointer = false;
+        while let Some(step) = next.take().filter(|_| unwound.frames.len() < MAX_FRAMES) {
+            unwound.frames.push(step.moment);
+            if step.rule.as_ref().is_some_and(Rule::is_root) {
+                unwound.is_complete = true;
+                break;
+            }
+            // Interpreters jump between handlers that share one frame, so a rule from analysis can be wrong.
+            let guess = step.is_guess.then(Rule::frame_pointer);
+            for rule in step.rule.iter().chain(&guess) {
+                let caller = rule
+                    .apply(&registers, stack)
+                    .filter(|caller| caller[RSP] > registers[RSP] || rule.is_signal);
+                let Some((caller, address)) = caller.and_then(|caller| Some((caller, caller[RIP]?))) else {
+                    continue;
+                };
+                // A call that never returns may be its function's last instruction.
+                at.address = address.wrapping_sub(u64::from(!rule.is_signal));
+                next = Some(self.step(at, false, may_read)).filter(|step| step.is_code);
+                if next.is_some() {
+                    (registers, followed_frame_pointer) = (caller, rule.uses_frame_pointer());
+                    break;
+                }
+            }
+            let is_at_top =
+                top.zip(registers[RSP]).is_some_and(|(top, sp)| sp.saturating_add(ROOT_SLACK) >= top);
+            let ends_chain = followed_frame_pointer && registers[RBP] == Some(0);
+            unwound.is_complete = next.is_none() && step.is_guess && (is_at_top || ends_chain);
+        }
+        unwound
+    }
+
+    /// Names the addresses given out since the last call. Generated code is asked about again,
+    /// because a JIT may write its map only as it exits.
+    pub fn name(&mut self, may_read: MayRead) -> Vec<(Moment, Place)> {
+        let mut sites = std::mem::take(&mut self.unnamed);
+        sites.sort_unstable_by_key(|site| site.moment.pid);
+        let places = self.places.name(&sites, may_read);
+        let named: Vec<_> = sites.iter().map(|site| site.moment).zip(places).collect();
+        let is_open = |(_, place): &(Moment, Place)| place.object.is_none() && place.function.is_none();
+        self.unnamed
+            .extend(sites.into_iter().zip(&named).filter(|(_, named)| is_open(named)).map(|(site, _)| site));
+        named
+    }
+
+    fn step(&mut self, moment: Moment, is_sampled: bool, may_read: MayRead) -> Rc<Step> {
+        if let Some(step) = self.steps.get(&moment.pid).and_then(|steps| steps.get(&moment.address)) {
+            return step.clone();
+        }
+        let site = self.places.locate(moment, may_read);
+        let rule = site.mapping.as_ref().and_then(|mapping| self.rule(&site, mapping, may_read));
+        let is_guess = rule.as_ref().is_none_or(|(_, is_guess)| *is_guess);
+        let step = Rc::new(Step {
+            moment,
+            is_code: site.mapping.is_some(),
+            rule: rule.map(|(rule, _)| rule),
+            is_guess,
+        });
+        // What a wrong guess leads to is mostly data, and is not kept.
+        if !step.is_code && !is_sampled {
+            return step;
+        }
+        self.unnamed.push(site);
+        let steps = self.steps.entry(moment.pid).or_default();
+        if steps.len() >= MAX_ADDRESSES_PER_PROCESS {
+            steps.clear();
+        }
+        steps.insert(moment.address, step.clone());
+        step
+    }
+
+    /// Also gives whether it is a guess.
+    fn rule(&mut self, site: &Site, mapping: &Mapping, may_read: MayRead) -> Option<(Rule, bool)> {
+        let Backing::File(file) = &mapping.backing else {
+            self.has_news |= self.jits.insert(site.moment.pid);
+            return None;
+        };
+        self.has_news |= !self.files.contains_key(file);
+        let load = || {
+            self.places.with_elf(site, may_read, |elf| FileRules {
+                table: UnwindTable::of(elf),
+                analysed: HashMap::default(),
+            })
+        };
+        let rules = self.files.entry(file.clone()).or_insert_with(load).as_mut()?;
+        let address = self.places.elf_address(site, may_read)?;
+        let entry = rules.table.at_or_before(address).filter(|entry| bounds(entry).contains(&address));
+        if let Some(rule) = entry.as_ref().and_then(|entry| Rule::from_entry(&rules.table, entry, address)) {
+            return Some((rule, false));
+        }
+        let (start, code) = match entry.as_ref().map(bounds) {
+            Some(function) if rules.analysed.contains_key(&function.start) => (function.start, None),
+            Some(function) => (function.start, self.places.read_code(site, &function, may_read)),
+            None => {
+                let function = self.places.name(std::slice::from_ref(site), may_read).pop()?.function?;
+                if GO_ROOTS
+                    .iter()
+                    .any(|root| function.name.strip_suffix(".abi0").unwrap_or(&function.name) == *root)
+                {
+                    return Some((Rule::root(), false));
+                }
+                (function.addresses.start, function.code)
+            }
+        };
+        let frames = rules
+            .analysed
+            .entry(start)
+            .or_insert_with(|| code.map(|code| isa::frames(&code, start.0)).unwrap_or_default());
+        Rule::from_frame(
+            frames[..frames.partition_point(|(start, _)| *start <= address.0)].last()?.1.as_ref()?,
+        )
+        .map(|rule| (rule, true))
+    }
+}

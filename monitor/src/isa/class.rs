@@ -1,0 +1,89 @@
+//! A kind of instruction that a user can ask for.
+
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
+use std::{ops::RangeInclusive, str::FromStr};
+
+use super::{Features, Width, mnemonic_name, operand_width};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Test {
+    Width(RangeInclusive<Width>),
+    Feature(Features),
+    Mnemonic(Mnemonic),
+    Memory,
+    Branch,
+    Divide,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Class {
+    name: String,
+    test: Test,
+}
+
+impl Class {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn holds(&self, instruction: &Instruction) -> bool {
+        match &self.test {
+            Test::Width(widths) => widths.contains(&operand_width(instruction)),
+            Test::Feature(feature) => Features::of(instruction).intersects(*feature),
+            Test::Mnemonic(mnemonic) => instruction.mnemonic() == *mnemonic,
+            Test::Memory => {
+                let has_operand = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
+                has_operand && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)
+                    || instruction.is_stack_instruction()
+                    || instruction.is_string_instruction()
+            }
+            Test::Branch => instruction.flow_control() != FlowControl::Next,
+            Test::Divide => {
+                ["div", "sqrt"].iter().any(|part| mnemonic_name(instruction.mnemonic()).contains(part))
+            }
+        }
+    }
+}
+
+impl FromStr for Class {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim().to_lowercase();
+        let (bare, or_wider) = name.strip_suffix('+').map_or((name.as_str(), false), |bare| (bare, true));
+        let registers = ["scalar", "xmm", "ymm", "zmm", "tmm"];
+        let is_width = |(width, register): &(Width, &str)| {
+            [width.name(), width.name().trim_start_matches('v'), register].contains(&bare)
+        };
+        let width = Width::ALL.into_iter().zip(registers).find(is_width);
+        let test = match (width, name.as_str()) {
+            (Some((width, _)), _) => Test::Width(width..=if or_wider { Width::Amx } else { width }),
+            (_, "memory") => Test::Memory,
+            (_, "branch") => Test::Branch,
+            (_, "divide") => Test::Divide,
+            (_, "avx512" | "avx-512") => Test::Feature(Features::named_like("avx512")),
+            _ => Features::named(&name)
+                .map(Test::Feature)
+                .or_else(|| Mnemonic::values().skip(1).find(|&mnemonic| mnemonic_name(mnemonic) == name).map(Test::Mnemonic))
+                .ok_or("give a width (v256, or v256+ for wider too), a feature (avx512f, fma4, x87) or a mnemonic (vdivpd)")?,
+        };
+        Ok(Self { name, test })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::isa::hex;
+
+    #[test]
+    fn a_class_is_a_width_a_feature_or_a_mnemonic() {
+        let vsqrtps_zmm = iced_x86::Decoder::new(64, &hex("62f17c4851c1"), 0).decode();
+        let holds = |name: &str| name.parse::<Class>().unwrap().holds(&vsqrtps_zmm);
+        assert!(
+            ["v512", "v256+", "ZMM", "512", "avx512f", "AVX-512", "vsqrtps", "divide"].into_iter().all(holds)
+        );
+        assert!(!["v256", "amx+", "x87", "avx2", "sqrtps", "memory"].into_iter().any(holds));
+        assert!("v1024".parse::<Class>().is_err());
+    }
+}

@@ -1,0 +1,49 @@
+//! Starts the command that a user asked to have watched.
+
+use std::{
+    ffi::OsString,
+    fmt, io,
+    os::unix::process::{CommandExt, ExitStatusExt},
+    process::{Command, ExitStatus},
+};
+
+/// A command that could not be started.
+#[derive(Debug)]
+pub struct CannotStart(pub String, pub io::Error);
+
+impl CannotStart {
+    /// As shells have it.
+    pub fn status(&self) -> u8 {
+        if self.1.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+    }
+}
+
+impl fmt::Display for CannotStart {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "cannot start {}: {}", self.0, self.1)
+    }
+}
+
+impl std::error::Error for CannotStart {}
+
+/// The command, with the limits that we were started with.
+pub fn command(words: &[OsString]) -> Command {
+    let mut command = Command::new(words.first().cloned().unwrap_or_default());
+    command.args(words.iter().skip(1));
+    let open_files = crate::host::access::original_open_file_limit();
+    // SAFETY: one system call runs between the fork and the exec.
+    unsafe {
+        command
+            .pre_exec(move || Ok(rustix::process::setrlimit(rustix::process::Resource::Nofile, open_files)?))
+    };
+    command
+}
+
+pub fn spawn(command: &mut Command) -> Result<std::process::Child, CannotStart> {
+    command.spawn().map_err(|error| CannotStart(command.get_program().to_string_lossy().into_owned(), error))
+}
+
+/// As shells have it.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
+}

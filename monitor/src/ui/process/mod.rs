@@ -1,0 +1,230 @@
+//! One process in depth. Its tabs show the same `Profile` as `simdtop profile`.
+
+mod code;
+mod costs;
+mod flame;
+mod lists;
+
+use ratatui::{
+    Frame,
+    layout::{Constraint, Layout, Rect},
+    text::{Line, Span},
+};
+
+use super::{
+    app::Effect,
+    keys::{Action, Scope},
+    list::{Cursor, Step},
+    style::{self, FAINT, SELECTED, TITLE},
+};
+use crate::{
+    isa::Syntax,
+    model::{Filter, FunctionKey, Process, Profile, Snapshot},
+    output::{
+        profile::{self as words, Look},
+        words::{file_name, printable},
+    },
+    pipeline::profile::ProfileCommand,
+};
+use code::Code;
+use flame::Flame;
+use lists::{Item, Target};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tab {
+    #[default]
+    Overview,
+    Functions,
+    Threads,
+    Libraries,
+    Callers,
+    Flame,
+    Mix,
+}
+
+const TABS: [Tab; 7] =
+    [Tab::Overview, Tab::Functions, Tab::Threads, Tab::Libraries, Tab::Callers, Tab::Flame, Tab::Mix];
+
+#[derive(Default)]
+pub struct ProcessScreen {
+    /// As it was when it was opened.
+    pub process: Process,
+    profile: Option<Profile>,
+    /// Why there is no profile.
+    pub problem: Option<String>,
+    tab: Tab,
+    cursor: Cursor,
+    /// What Enter opens, as last drawn.
+    selected: Option<Target>,
+    filter: Filter,
+    library: Option<Option<std::sync::Arc<str>>>,
+    pub search: String,
+    look: Look,
+    code: Option<Code>,
+    flame: Flame,
+}
+
+impl ProcessScreen {
+    pub fn new(process: Process) -> Self {
+        Self { process, ..Self::default() }
+    }
+
+    pub fn scope(&self) -> Scope {
+        if self.code.is_some() { Scope::Code } else { Scope::Process }
+    }
+
+    /// While paused, only a profile that answers a key is taken.
+    pub fn update(&mut self, profile: Profile, paused: bool) {
+        let is_answer = self.profile.as_ref().is_none_or(|old| old.filter != profile.filter)
+            || self.code.as_ref().is_some_and(Code::awaits_sources);
+        if !paused || is_answer {
+            self.code.iter_mut().for_each(|code| code.update(&profile));
+            self.flame.invalidate();
+            self.profile = Some(profile);
+        }
+    }
+
+    /// `None` for an action that this screen leaves to the application.
+    pub fn act(&mut self, action: Action) -> Option<Effect> {
+        let profile = self.profile.as_ref();
+        match (action, &mut self.code) {
+            (Action::WideOnly, _) => {
+                return Some(self.refilter(Filter { wide_only: !self.filter.wide_only, ..self.filter }));
+            }
+            (Action::Syntax, _) => {
+                self.look.syntax = if self.look.syntax == Syntax::Intel { Syntax::Att } else { Syntax::Intel }
+            }
+            (Action::Raw, _) => self.look.raw ^= true,
+            (Action::Back, Some(_)) => self.code = None,
+            (_, Some(code)) => code.act(action, self.look, &self.search)?,
+            (Action::ShowTab(tab), _) => self.show(tab),
+            (Action::Move(step), _) if self.tab == Tab::Flame => self.flame.step(step),
+            (Action::Sideways(direction), _) if self.tab == Tab::Flame => self.flame.sideways(direction),
+            (Action::Sideways(direction) | Action::Cycle(direction), _) => {
+                self.show(TABS[(self.tab as isize + direction).rem_euclid(TABS.len() as isize) as usize]);
+            }
+            (Action::Move(step), _) => self.cursor.step(step),
+            (Action::Open, _) if self.tab == Tab::Flame => self.flame.zoom(),
+            (Action::Open | Action::Annotate, _) => return Some(self.open()),
+            (Action::ZoomLibrary, _) => match (&self.selected, profile) {
+                (Some(Target::Function(key)), Some(_)) if self.library.is_none() => {
+                    self.zoom_library(key.object.clone())
+                }
+                _ => self.library = None,
+            },
+            (Action::Back, _) if self.tab == Tab::Flame && self.flame.zoom_out() => {}
+            (Action::Back, _) if !self.search.is_empty() => self.search.clear(),
+            (Action::Back, _) if self.library.is_some() => self.library = None,
+            (Action::Back, _) if self.filter.tid.is_some() => {
+                return Some(self.refilter(Filter { tid: None, ..self.filter }));
+            }
+            _ => return None,
+        }
+        Some(Effect::None)
+    }
+
+    fn show(&mut self, tab: Tab) {
+        self.tab = tab;
+        self.cursor.step(Step::First);
+    }
+
+    fn refilter(&mut self, filter: Filter) -> Effect {
+        self.filter = filter;
+        Effect::Profile(ProfileCommand::Filter(filter))
+    }
+
+    fn zoom_library(&mut self, object: Option<std::sync::Arc<str>>) {
+        self.library = Some(object);
+        self.show(Tab::Functions);
+    }
+
+    fn open(&mut self) -> Effect {
+        match self.selected.clone() {
+            Some(Target::Function(key)) => return self.annotate(key),
+            Some(Target::Library(object)) => self.zoom_library(object),
+            Some(Target::Thread(tid)) => {
+                self.show(Tab::Functions);
+                return self.refilter(Filter { tid: Some(tid), ..self.filter });
+            }
+            None => {}
+        }
+        Effect::None
+    }
+
+    fn annotate(&mut self, key: FunctionKey) -> Effect {
+        self.search.clear();
+        self.code = self.profile.as_ref().and_then(|profile| Code::open(profile, &key, self.look));
+        Effect::Profile(ProfileCommand::Sources(key))
+    }
+
+    fn title(&self, is_running: bool) -> Line<'static> {
+        let state = if self.process.exited {
+            " (exited)"
+        } else if is_running {
+            ""
+        } else {
+            " (asleep)"
+        };
+        let mut title =
+            Line::styled(format!("{} {}{state} ", self.process.pid, printable(&self.process.name)), TITLE);
+        let marks = [
+            self.filter.wide_only.then(|| "wide only".to_owned()),
+            self.filter.tid.map(|tid| format!("thread {tid}")),
+            self.library
+                .as_ref()
+                .map(|object| printable(object.as_deref().map_or("generated code", file_name)).into_owned()),
+            self.look.raw.then(|| "raw".to_owned()),
+        ];
+        title.extend(marks.into_iter().flatten().map(|mark| Span::raw(format!("[{mark}] "))));
+        title.extend(
+            self.profile.as_ref().map(|profile| Span::styled(words::counts(profile), FAINT.not_bold())),
+        );
+        title
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame, area: Rect, snapshot: &Snapshot) {
+        let now =
+            snapshot.processes.iter().find(|process| process.pid == self.process.pid && !process.exited);
+        self.process.exited |=
+            now.is_none() && snapshot.processes.iter().any(|process| process.id == self.process.id);
+        let [title, tabs, body] =
+            Layout::vertical([Constraint::Length(1), Constraint::Length(1), Constraint::Fill(1)]).areas(area);
+        frame.render_widget(self.title(now.is_some()), title);
+        if let Some((code, profile)) = self.code.as_mut().zip(self.profile.as_ref()) {
+            return code.draw(frame, tabs.union(body), profile, self.look);
+        }
+        let tab = |(number, tab): (u32, Tab)| {
+            Span::styled(format!("{number} {tab:?} "), if tab == self.tab { SELECTED } else { FAINT })
+        };
+        frame.render_widget(Line::from_iter((1..).zip(TABS).map(tab)), tabs);
+
+        let mut fixed = if self.tab == Tab::Overview {
+            lists::overview_head(now, snapshot, body.width)
+        } else {
+            Vec::new()
+        };
+        let profile = self.profile.as_ref().filter(|profile| profile.usage.samples > 0);
+        fixed.extend(
+            self.problem
+                .iter()
+                .flat_map(|problem| crate::output::words::wrap(problem, body.width.into()))
+                .map(|line| Line::styled(line, style::warning())),
+        );
+        fixed.extend((profile.is_none() && self.problem.is_none()).then(|| "No samples yet.".into()));
+        let (titles, items) =
+            profile.map(|profile| lists::items(self, profile, body.width)).unwrap_or_default();
+        fixed.extend(titles);
+        let [top, list] =
+            Layout::vertical([Constraint::Length(fixed.len() as u16), Constraint::Fill(1)]).areas(body);
+        frame.render_widget(ratatui::text::Text::from(fixed), top);
+        self.selected = match profile {
+            Some(profile) if self.tab == Tab::Flame => {
+                self.flame.draw(frame, list, profile).map(Target::Function)
+            }
+            _ => {
+                self.cursor.draw(frame, list, items.len(), |index| items[index].line.clone());
+                items.into_iter().nth(self.cursor.at).and_then(|Item { target, .. }| target)
+            }
+        };
+    }
+}
