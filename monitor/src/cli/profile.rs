@@ -123,6 +123,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let mut event = arguments.event.clone().unwrap_or_else(NamedEvent::timer);
     event.class = arguments.expect.clone().or(event.class);
     let targets = subject.targets()?;
+    crate::host::keep_memory_small();
     let mut capture =
         DeepCapture::start(DeepSettings { event, rate_hz: arguments.frequency, period: arguments.period })?;
     targets.iter().try_for_each(|target| capture.attach(target))?;

@@ -52,19 +52,13 @@ pub enum Downclocking {
 impl Downclocking {
     pub fn sentence(self) -> &'static str {
         match self {
-            Self::Severe => {
-                "Downclocking matters on this CPU: wide code lowers the whole core's clock, by up to a third."
-            }
+            Self::Severe => "Downclocking matters on this CPU: wide code slows its whole core by up to 40%.",
             Self::Moderate => {
-                "Downclocking can matter on this CPU: sustained heavy vector work lowers the clock a little."
+                "Downclocking can matter on this CPU: heavy vector work lowers the clock a bit."
             }
-            Self::Slight => "Downclocking hardly matters on this CPU: wide code costs about 100 MHz at most.",
-            Self::None => {
-                "This CPU has no frequency licenses: wide code slows it only through power and heat."
-            }
-            Self::Unknown => {
-                "simdtop does not know whether this CPU model downclocks: go by the measured clock."
-            }
+            Self::Slight => "Downclocking hardly matters on this CPU: wide code costs 100 MHz at most.",
+            Self::None => "This CPU has no frequency licenses: only power and heat lower its clock.",
+            Self::Unknown => "Whether this CPU model downclocks is not known: go by the measured clock.",
         }
     }
 }

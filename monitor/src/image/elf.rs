@@ -80,7 +80,7 @@ impl Segments {
     }
 
     /// A function's bytes, unless it is implausibly large.
-    pub fn code(&self, elf: &Elf, addresses: &Range<ElfAddress>) -> Option<Arc<[u8]>> {
+    pub fn code(&self, reader: &Reader, addresses: &Range<ElfAddress>) -> Option<Arc<[u8]>> {
         const LARGEST_FUNCTION: u64 = 4 << 20;
         let size = addresses.end.0.checked_sub(addresses.start.0).filter(|&size| size <= LARGEST_FUNCTION)?;
         let offset_in = |(offsets, start): &(Range<u64>, ElfAddress)| {
@@ -89,7 +89,7 @@ impl Segments {
                 .checked_add(addresses.start.0.checked_sub(start.0)?)
                 .filter(|offset| offsets.contains(offset))
         };
-        Some(data(elf)?.read_bytes_at(self.0.iter().find_map(offset_in)?, size).ok()?.into())
+        Some(reader.read_bytes_at(self.0.iter().find_map(offset_in)?, size).ok()?.into())
     }
 
     pub fn address_of(&self, FileOffset(offset): FileOffset) -> Option<ElfAddress> {

@@ -108,7 +108,7 @@ impl KnownFile {
             let mut answers = functions_at(elf, &file.path, Some(latest.moment.pid), &wanted);
             let mut code = HashMap::default();
             for function in answers.iter_mut().flatten().filter(|_| keep_code) {
-                let read = || known.segments.as_ref()?.code(elf, &function.addresses);
+                let read = || known.segments.as_ref()?.code(super::elf::data(elf)?, &function.addresses);
                 function.code = code.entry(function.addresses.clone()).or_insert_with(read).clone();
             }
             known.functions.insert(&wanted, answers);
@@ -196,8 +196,9 @@ impl Places {
         addresses: &Range<ElfAddress>,
         may_read: MayRead,
     ) -> Option<Arc<[u8]>> {
-        self.known(site.file()?.1)
-            .visit(site, may_read, |known, elf| known.segments.as_ref()?.code(elf, addresses))?
+        let (mapping, file) = site.file()?;
+        let known = Some(self.known(file)).filter(|known| may_read(&known.path))?;
+        known.segments.as_ref()?.code(&open_mapped(site.moment.pid, mapping, file).ok()?, addresses)
     }
 
     /// For addresses in the same file as `site`.

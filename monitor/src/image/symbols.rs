@@ -79,7 +79,8 @@ impl Functions {
 
 /// Which of the sorted addresses lie in a range.
 pub fn within(sorted: &[ElfAddress], range: &Range<ElfAddress>) -> Range<usize> {
-    sorted.partition_point(|&at| at < range.start)..sorted.partition_point(|&at| at < range.end)
+    let first = sorted.partition_point(|&at| at < range.start);
+    first..first + sorted[first..].iter().take_while(|&&at| at < range.end).count()
 }
 
 /// One answer for each of `wanted`, which is sorted. `path` and `pid` lead to separate debug files.
@@ -112,20 +113,38 @@ pub fn functions_at(
     found
 }
 
-fn code_symbols<'a, 'file>(
+fn all_symbols<'a, 'file>(
     elf: &'file Elf<'a>,
 ) -> impl Iterator<Item = object::Symbol<'a, 'file, &'a Reader>> {
-    elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| {
-        matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown) && !symbol.is_undefined()
-    })
+    elf.symbols().chain(elf.dynamic_symbols())
+}
+
+fn is_code<'a>(symbol: &impl ObjectSymbol<'a>) -> bool {
+    matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown) && !symbol.is_undefined()
+}
+
+/// The bounds of every function that has a symbol, sorted.
+pub fn symbol_bounds(elf: &Elf) -> Vec<Range<ElfAddress>> {
+    let functions = all_symbols(elf).filter(|symbol| symbol.size() > 0 && is_code(symbol));
+    let mut bounds: Vec<_> = functions
+        .map(|symbol| {
+            ElfAddress(symbol.address())..ElfAddress(symbol.address().saturating_add(symbol.size()))
+        })
+        .collect();
+    bounds.sort_unstable_by_key(|function| function.start);
+    bounds.dedup();
+    bounds
 }
 
 fn by_symbol(elf: &Elf, wanted: &[ElfAddress], found: &mut [Option<Function>]) {
     let mut best = vec![None; wanted.len()];
-    for symbol in code_symbols(elf) {
+    for symbol in all_symbols(elf) {
         let start = ElfAddress(symbol.address());
         let inside = within(wanted, &(start..ElfAddress(start.0.saturating_add(symbol.size()))));
-        let Some(name) = (!inside.is_empty()).then(|| symbol.name_bytes().ok()).flatten() else { continue };
+        let Some(name) = (!inside.is_empty() && is_code(&symbol)).then(|| symbol.name_bytes().ok()).flatten()
+        else {
+            continue;
+        };
         // The innermost symbol, and among aliases the one that a programmer would write.
         let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
         let candidate =
@@ -169,8 +188,8 @@ fn by_bounds(elf: &Elf, debug: Option<&Elf>, wanted: &[ElfAddress], found: &mut 
     let labels = [Some(elf), debug]
         .into_iter()
         .flatten()
-        .flat_map(code_symbols)
-        .filter(|symbol| starts.contains(&symbol.address()));
+        .flat_map(all_symbols)
+        .filter(|symbol| starts.contains(&symbol.address()) && is_code(symbol));
     let labels: BTreeMap<_, _> = labels
         .filter_map(|symbol| {
             Some((symbol.address(), symbol.name_bytes().ok().filter(|name| !name.is_empty())?))

@@ -1,13 +1,16 @@
 //! Turns a sample's registers and stack into its callers, with no need for frame pointers.
 
 use foldhash::{HashMap, HashSet};
-use std::{rc::Rc, sync::Arc};
+use std::{ops::Range, rc::Rc, sync::Arc};
 
 use super::{
     ElfAddress,
+    elf::Elf,
+    go::GoTable,
     mapping::{Backing, Change, FileId, Mapping, MappingEvent},
     places::{MayRead, Moment, Place, Places, Site},
     rule::{RIP, Registers, Rule, StackCopy},
+    symbols::symbol_bounds,
     unwind_table::{UnwindTable, bounds},
 };
 use crate::isa::{self, Frame, RBP, RSP};
@@ -30,6 +33,8 @@ struct Step {
 
 struct FileRules {
     table: UnwindTable,
+    /// Read once a function without unwind information turns up.
+    symbols: Option<Vec<Range<ElfAddress>>>,
     /// For functions without unwind information, by their start.
     analysed: HashMap<ElfAddress, Vec<(u64, Option<Frame>)>>,
 }
@@ -179,6 +184,7 @@ impl Unwinder {
         let load = || {
             self.places.with_elf(site, may_read, |elf| FileRules {
                 table: UnwindTable::of(elf),
+                symbols: None,
                 analysed: HashMap::default(),
             })
         };
@@ -188,7 +194,18 @@ impl Unwinder {
         if let Some(rule) = entry.as_ref().and_then(|entry| Rule::from_entry(&rules.table, entry, address)) {
             return Some((rule, false));
         }
-        let (start, code) = match entry.as_ref().map(bounds) {
+        // Go's functions go by name, because only their names tell its roots.
+        let by_symbol = || {
+            let read = |elf: &Elf| if GoTable::of(elf).is_some() { Vec::new() } else { symbol_bounds(elf) };
+            let symbols = rules
+                .symbols
+                .get_or_insert_with(|| self.places.with_elf(site, may_read, read).unwrap_or_default());
+            symbols[..symbols.partition_point(|function| function.start <= address)]
+                .last()
+                .filter(|function| function.contains(&address))
+                .cloned()
+        };
+        let (start, code) = match entry.as_ref().map(bounds).or_else(by_symbol) {
             Some(function) if rules.analysed.contains_key(&function.start) => (function.start, None),
             Some(function) => (function.start, self.places.read_code(site, &function, may_read)),
             None => {

@@ -24,10 +24,12 @@ const BATCH_INTERVAL: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(6);
 /// While the unwinder is behind, stacks wait up to this much; later samples go without.
 const MAX_WAITING_STACK_BYTES: usize = 64 << 20;
+const KEPT_STACK_BYTES: usize = 4 << 20;
 const MAX_WAITING_RECORDS: usize = 500_000;
 /// Naming, and making a live profile, each take at most one part in this many of the time.
-const PACE: u32 = 50;
-const SLOWEST_NAMING: Duration = Duration::from_secs(1);
+const NAMING_PACE: u32 = 200;
+const PROFILE_PACE: u32 = 10;
+const SLOWEST_NAMING: Duration = Duration::from_secs(2);
 /// A last report looks up source lines in further files only for this long.
 const SOURCE_TIME: Duration = Duration::from_millis(200);
 
@@ -65,6 +67,7 @@ pub fn start(
             profiler: Profiler::default(),
             sources: HashMap::default(),
             filter,
+            spare: Batch::default(),
         };
         tokio::select! {
             result = drain => result,
@@ -107,7 +110,7 @@ impl Intake {
 }
 
 /// Gives each sample's own moment and its stack.
-fn unwind(unwinder: &mut Unwinder, watch: &Watch, batch: Batch) -> Vec<(Moment, Unwound)> {
+fn unwind(unwinder: &mut Unwinder, watch: &Watch, batch: &Batch) -> Vec<(Moment, Unwound)> {
     let may_read = &|subject: &str| watch.may_read(subject);
     batch.events.iter().for_each(|event| unwinder.places.apply(event.clone()));
     let mut events = batch.events.iter().peekable();
@@ -135,6 +138,8 @@ struct Digest<'a> {
     profiler: Profiler,
     sources: HashMap<FunctionKey, Arc<HashMap<u64, SourceLine>>>,
     filter: Filter,
+    /// Its buffer is used again, because fresh pages cost more than the unwinding.
+    spare: Batch,
 }
 
 impl Digest<'_> {
@@ -147,6 +152,7 @@ impl Digest<'_> {
     ) -> Result<()> {
         let start = Instant::now();
         let (mut next_naming, mut next_aging) = (start, start);
+        // The first comes soon.
         let mut next_profile = refresh.map(|refresh| start + refresh.min(4 * BATCH_INTERVAL));
         loop {
             let command = tokio::select! {
@@ -169,7 +175,7 @@ impl Digest<'_> {
                 // The history of mappings is kept in intervals, here of a second.
                 let ends_interval = next_aging <= now;
                 self.name(false, ends_interval).await;
-                next_naming = now + (now.elapsed() * PACE).min(SLOWEST_NAMING);
+                next_naming = now + (now.elapsed() * NAMING_PACE).min(SLOWEST_NAMING);
                 next_aging = if ends_interval { now + Duration::from_secs(1) } else { next_aging };
             }
             if let Some(ProfileCommand::Filter(filter)) = command {
@@ -177,7 +183,7 @@ impl Digest<'_> {
             }
             if is_wanted {
                 let mut profile = self.profile()?;
-                next_profile = refresh.map(|refresh| now + refresh.max(now.elapsed() * PACE / 5));
+                next_profile = refresh.map(|refresh| now + refresh.max(now.elapsed() * PROFILE_PACE));
                 if let Some(ProfileCommand::Sources(key)) = command {
                     self.look_up(profile.functions.iter().filter(|function| function.key == key)).await;
                 }
@@ -200,7 +206,8 @@ impl Digest<'_> {
     /// True if something should be named at once.
     async fn take_batch(&mut self) -> bool {
         self.intake.borrow_mut().drain();
-        let mut batch = std::mem::take(&mut self.intake.borrow_mut().waiting);
+        let mut batch =
+            std::mem::replace(&mut self.intake.borrow_mut().waiting, std::mem::take(&mut self.spare));
         if batch.samples.is_empty() && batch.events.is_empty() {
             return false;
         }
@@ -208,9 +215,12 @@ impl Digest<'_> {
         batch.events.sort_by_key(|event| event.time_ns);
         let samples: Vec<_> = batch.samples.iter().map(|(deep, _)| deep.sample).collect();
         let job = |unwinder: &mut Unwinder, watch: &Watch| {
-            (unwind(unwinder, watch, batch), std::mem::take(&mut unwinder.has_news))
+            (unwind(unwinder, watch, &batch), std::mem::take(&mut unwinder.has_news), batch.stacks)
         };
-        let (unwound, has_news) = self.worker.run(PATIENCE, job).await.unwrap_or_default();
+        let (unwound, has_news, mut stacks) = self.worker.run(PATIENCE, job).await.unwrap_or_default();
+        stacks.clear();
+        stacks.shrink_to(KEPT_STACK_BYTES);
+        self.spare.stacks = stacks;
         let mut unwound = unwound.into_iter();
         for sample in &samples {
             let unread =

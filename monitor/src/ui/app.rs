@@ -1,6 +1,6 @@
 //! The screen's state, and what each key and update does to it.
 
-use crossterm::event::{KeyCode, KeyEvent};
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::{
     Frame,
     layout::{Constraint, Layout},
@@ -81,6 +81,12 @@ impl App {
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Effect {
+        // Esc and a key in quick succession arrive as Alt and that key.
+        if key.modifiers.contains(KeyModifiers::ALT)
+            && let effect @ (Effect::Focus(_) | Effect::Profile(_)) = self.press(KeyCode::Esc.into())
+        {
+            return effect;
+        }
         let key = keys::code(key);
         if self.typing_filter && self.edit_filter(key) {
             return Effect::None;
