@@ -14,11 +14,13 @@ pub mod image;
 pub mod model;
 
 pub mod capture;
+pub mod history;
 
 pub mod pipeline;
 
 pub mod output;
 
+pub mod record;
 pub mod ui;
 
 pub mod cli;

@@ -1,5 +1,6 @@
 //! The project's chores: `cargo xtask --help` lists them.
 
+mod dist;
 mod ebpf;
 mod tools;
 mod vm;
@@ -39,6 +40,8 @@ enum Chore {
         /// Boot only this guest
         guest: Option<String>,
     },
+    /// Build a static binary, a .deb and an .rpm
+    Dist,
     /// Measure simdtop beside its peers, against its targets
     Bench {
         /// Run only the benchmarks whose name holds this
@@ -53,6 +56,7 @@ fn main() -> Result<()> {
         Chore::Run { arguments } => run(sh, &arguments),
         Chore::Test { full, filter } => test(sh, full, filter),
         Chore::Vm { guest } => vm::run(sh, guest.as_deref()),
+        Chore::Dist => dist::build(sh).map(drop),
         Chore::Lint => lint(sh),
         Chore::BuildEbpf { check } => ebpf::build(sh, check),
         Chore::Bench { filter } => {
@@ -82,7 +86,7 @@ fn test(sh: &Shell, full: bool, filter: Option<String>) -> Result<()> {
         cmd!(sh, "cargo test --locked --package simdtop").run()?;
     }
     run_suite(sh, "e2e", full.then(|| "--full".to_owned()).into_iter().chain(filter.clone()).collect())?;
-    if full && filter.is_none() { vm::run(sh, None) } else { Ok(()) }
+    if full && filter.is_none() { dist::check_crates(sh).and_then(|()| vm::run(sh, None)) } else { Ok(()) }
 }
 
 fn build_suites(sh: &Shell) -> Result<()> {
@@ -99,12 +103,17 @@ fn run_suite(sh: &Shell, suite: &str, arguments: Vec<String>) -> Result<()> {
 }
 
 fn lint(sh: &Shell) -> Result<()> {
-    tools::apt(sh, &["shellcheck"])?;
+    tools::apt(sh, &["shellcheck", "yamllint"])?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
     ebpf::lint(sh)?;
     tools::unless_present(sh, "javac", "default-jdk-headless")?;
     let classes = tools::target_dir(sh).join("java");
     cmd!(sh, "javac -Xlint:all -Werror -d {classes} tests/programs/VectorLoop.java").run()?;
-    Ok(cmd!(sh, "shellcheck .ci/run").run()?)
+    cmd!(sh, "yamllint --strict packaging").run()?;
+    Ok(cmd!(
+        sh,
+        "shellcheck .ci/run packaging/after-install packaging/before-remove tests/programs/package-init"
+    )
+    .run()?)
 }

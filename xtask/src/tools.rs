@@ -52,7 +52,15 @@ pub fn apt(sh: &Shell, packages: &[&str]) -> Result<()> {
     if !missing.is_empty() {
         as_root(sh, "apt-get").args(["update", "-qq"]).run()?;
         as_root(sh, "env")
-            .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qqy", "--no-install-recommends"])
+            // RUNLEVEL keeps a package from starting its service.
+            .args([
+                "DEBIAN_FRONTEND=noninteractive",
+                "RUNLEVEL=1",
+                "apt-get",
+                "install",
+                "-qqy",
+                "--no-install-recommends",
+            ])
             .args(missing)
             .run()?;
     }
@@ -79,7 +87,7 @@ pub fn for_tests(sh: &Shell) -> Result<()> {
 }
 
 pub fn for_full_tests(sh: &Shell) -> Result<()> {
-    apt(sh, &["chromium", "linux-perf", "openssl", "python3-venv", "time", "x264"])?;
+    apt(sh, &["chromium", "linux-perf", "openssl", "prometheus", "python3-venv", "time", "x264"])?;
     for (program, package) in [("go", "golang-go"), ("java", "default-jdk-headless"), ("node", "nodejs")] {
         unless_present(sh, program, package)?;
     }
@@ -87,5 +95,5 @@ pub fn for_full_tests(sh: &Shell) -> Result<()> {
     if !python.exists() {
         cmd!(sh, "python3 -m venv {python}").run()?;
     }
-    Ok(cmd!(sh, "{python}/bin/pip install --quiet numpy").run()?)
+    Ok(cmd!(sh, "{python}/bin/pip install --quiet duckdb numpy").run()?)
 }

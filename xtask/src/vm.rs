@@ -15,7 +15,7 @@ enum Emulator {
     Qemu {
         cpu: &'static str,
     },
-    /// Slower, but it has AVX-512 and tracks register state.
+    /// Slower, but it has AVX-512 and tracks register state. Its CPUID overstates the TSC's rate 35 times.
     Bochs,
 }
 
@@ -54,10 +54,17 @@ const GUESTS: &[Guest] = {
             suite: "locked",
         },
         Guest {
+            name: "systemd",
+            kernel: LINUX_6_1,
+            emulator: Qemu { cpu: "max" },
+            options: "rdinit=/package-init",
+            suite: "",
+        },
+        Guest {
             name: "avx512",
             kernel: LINUX_6_12,
             emulator: Bochs,
-            options: "clearcpuid=xsaves,xsavec mitigations=off",
+            options: "clearcpuid=xsaves,xsavec mitigations=off tsc_early_khz=100000",
             suite: "avx512",
         },
     ]
@@ -87,10 +94,11 @@ pub fn run(sh: &Shell, filter: Option<&str>) -> Result<()> {
     crate::build_suites(sh)?;
     let folder = tools::target_dir(sh).join("vm");
     sh.remove_path(&folder)?;
-    let initramfs = initramfs(sh, &folder)?;
+
     let mut failed = Vec::new();
     for guest in guests {
         let (kernel, log) = (kernel(sh, guest.kernel)?, folder.join(format!("{}.log", guest.name)));
+        let initramfs = initramfs(sh, &folder, guest.name == "systemd")?;
         let options = format!("{KERNEL_OPTIONS} {} suite={}", guest.options, guest.suite);
         println!("guest {}", guest.name);
         match guest.emulator {
@@ -138,8 +146,9 @@ fn kernel(sh: &Shell, meta_package: &str) -> Result<PathBuf> {
     Ok(image)
 }
 
-fn initramfs(sh: &Shell, folder: &Path) -> Result<PathBuf> {
+fn initramfs(sh: &Shell, folder: &Path, with_package: bool) -> Result<PathBuf> {
     let root = folder.join("root");
+    sh.remove_path(&root)?;
     for name in ["bin", "dev", "proc", "sys", "tmp"] {
         sh.create_dir(root.join(name))?;
     }
@@ -148,16 +157,44 @@ fn initramfs(sh: &Shell, folder: &Path) -> Result<PathBuf> {
     sh.copy_file("/bin/busybox", root.join("bin"))?;
     for name in ["simdtop", "e2e", "workload"] {
         let program = tools::target_dir(sh).join("release").join(name);
-        sh.copy_file(&program, root.join("bin"))?;
-        let libraries = cmd!(sh, "ldd {program}").read()?;
-        for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
-            cmd!(sh, "install -D {library} {root}{library}").quiet().run()?;
-        }
+        cmd!(sh, "cp {program} {root}/bin").quiet().run()?;
+        copy_libraries(sh, &program, &root)?;
+    }
+    if with_package {
+        add_package_and_systemd(sh, &root)?;
     }
     let _within = sh.push_dir(root);
     let pack = "find . | cpio --quiet -o -H newc > ../initramfs";
     cmd!(sh, "sh -c {pack}").quiet().run()?;
     Ok(folder.join("initramfs"))
+}
+
+fn copy_libraries(sh: &Shell, program: &Path, root: &Path) -> Result<()> {
+    for library in cmd!(sh, "ldd {program}").read()?.split_whitespace().filter(|word| word.starts_with('/')) {
+        cmd!(sh, "install -D {library} {root}{library}").quiet().run()?;
+    }
+    Ok(())
+}
+
+/// The host's own systemd and dpkg, and no other service.
+fn add_package_and_systemd(sh: &Shell, root: &Path) -> Result<()> {
+    tools::apt(sh, &["systemd"])?;
+    sh.copy_file(crate::dist::build(sh)?, root.join("simdtop.deb"))?;
+    sh.copy_file("tests/programs/package-init", root)?;
+    for program in [
+        "/lib/systemd/systemd",
+        "/usr/bin/systemctl",
+        "/usr/bin/systemd-sysusers",
+        "/usr/bin/dpkg",
+        "/usr/bin/dpkg-deb",
+        "/usr/bin/dpkg-split",
+        "/usr/bin/tar",
+        "/usr/bin/setpriv",
+    ] {
+        cmd!(sh, "install -D {program} {root}{program}").quiet().run()?;
+        copy_libraries(sh, program.as_ref(), root)?;
+    }
+    Ok(())
 }
 
 /// Bochs cannot load a kernel itself, so it boots a CD.

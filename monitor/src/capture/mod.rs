@@ -115,9 +115,9 @@ impl Capture {
         Ok(capture)
     }
 
-    pub fn machine(&self) -> Machine {
+    pub fn machine(&self, host: String) -> Machine {
         Machine {
-            host: host::name(),
+            host,
             cpu_model: host::cpu::model_name(),
             widest: host::cpu::widest(),
             sampler: self.plan.sampler_name().into(),
@@ -207,6 +207,7 @@ impl Capture {
             unwatched_cpus: online.without(&watched_cpus).without(&offline_cpus),
             watched_cpus,
             offline_cpus,
+            unreadable: None,
         })
     }
 }

@@ -97,6 +97,7 @@ impl Watch {
         };
         let (rate_hz, cpus) = (self.frequency, self.cpus.clone());
         Ok(Options {
+            host: crate::host::name(),
             interval,
             first_interval: interval,
             duration,
@@ -123,11 +124,46 @@ impl Watch {
     }
 }
 
+/// Keeps what a file holds until there is something to put in its place.
+struct Replacing {
+    file: File,
+    has_begun: bool,
+}
+
+impl Replacing {
+    fn begin(&mut self) -> io::Result<&File> {
+        if !std::mem::replace(&mut self.has_begun, true) && self.file.metadata()?.is_file() {
+            self.file.set_len(0)?;
+        }
+        Ok(&self.file)
+    }
+}
+
+impl Write for Replacing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.begin()?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.begin()?.flush()
+    }
+}
+
+/// Whether the name given to `-o` asks for a format.
+pub fn ends_with(output: Option<&Path>, ending: &str) -> bool {
+    output.is_some_and(|path| path.to_string_lossy().to_lowercase().ends_with(ending))
+}
+
 /// The file; or else stdout, unless a command that we start has that.
 pub fn open_report(path: Option<&Path>, launches: bool) -> Result<BufWriter<Box<dyn Write>>> {
     Ok(BufWriter::new(match path {
+        Some(path) if path == Path::new("-") => Box::new(io::stdout()),
         Some(path) => {
-            Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?)
+            let file = File::options().write(true).create(true).truncate(false).open(path);
+            Box::new(Replacing {
+                file: file.with_context(|| format!("cannot write {}", path.display()))?,
+                has_begun: false,
+            })
         }
         None if launches => Box::new(io::stderr()),
         None => Box::new(io::stdout()),

@@ -2,13 +2,20 @@
 
 mod common;
 mod doctor;
+mod export;
+mod generate;
 mod interrupt;
+mod past;
+mod presentation;
 mod profile;
+mod record;
+mod replay;
+mod report;
 mod self_test;
 mod subject;
 mod top;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use std::{
     io::{self, Write},
     process::ExitCode,
@@ -25,10 +32,21 @@ struct Cli {
 }
 
 #[derive(clap::Subcommand)]
-#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
+
 enum Command {
     /// Profile a program, down to the guilty instruction and its callers
     Profile(profile::Arguments),
+    /// Keep history, unattended, and serve Prometheus metrics
+    Record(record::Arguments),
+    /// Open the live view on history
+    Replay(replay::Arguments),
+    /// Rank who ran wide code, over a period and across hosts
+    Report(report::Arguments),
+    /// Write history as CSV, JSON lines or Parquet
+    Export(export::Arguments),
+    /// Write man pages and shell completions
+    #[command(hide = true)]
+    Generate(generate::Arguments),
     /// Say which sources of evidence this machine offers, and why not the others
     Doctor(doctor::Arguments),
 }
@@ -39,6 +57,11 @@ pub fn main() -> ExitCode {
     let result = match cli.command {
         None => top::run(cli.top),
         Some(Command::Profile(arguments)) => profile::run(arguments),
+        Some(Command::Record(arguments)) => record::run(arguments),
+        Some(Command::Replay(arguments)) => replay::run(arguments),
+        Some(Command::Report(arguments)) => report::run(arguments),
+        Some(Command::Export(arguments)) => export::run(arguments),
+        Some(Command::Generate(arguments)) => generate::run(arguments, Cli::command()),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
     };
     result.unwrap_or_else(|error| {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    common::{open_report, rate},
+    common::{ends_with, open_report, rate},
     subject::Subject,
 };
 use crate::{
@@ -86,10 +86,9 @@ impl Arguments {
             (self.pprof, Pprof),
             (self.html, Html),
         ];
-        let name = self.output.as_ref().map(|path| path.to_string_lossy()).unwrap_or_default();
         let endings =
             [(".json", Json), (".folded", Folded), (".pb.gz", Pprof), (".pprof", Pprof), (".html", Html)];
-        let by_ending = endings.map(|(ending, format)| (name.ends_with(ending), format));
+        let by_ending = endings.map(|(ending, format)| (ends_with(self.output.as_deref(), ending), format));
         flags
             .into_iter()
             .chain(by_ending)
@@ -120,6 +119,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let on_terminal = arguments.output.is_none()
         && if subject.launches() { io::stderr().is_terminal() } else { io::stdout().is_terminal() };
     ensure!(format != Format::Pprof || !on_terminal, "a pprof file is binary: name one with -o");
+    ensure!(
+        format != Format::Text || !ends_with(arguments.output.as_deref(), ".svg"),
+        "there is no SVG format: -o FILE.html has a flame graph"
+    );
     let mut event = arguments.event.clone().unwrap_or_else(NamedEvent::timer);
     event.class = arguments.expect.clone().or(event.class);
     let targets = subject.targets()?;

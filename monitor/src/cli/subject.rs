@@ -1,6 +1,6 @@
 //! What a command looks at: running processes, or a command that it starts.
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
     ffi::OsString,
@@ -25,13 +25,7 @@ const GRACE: Duration = Duration::from_secs(2);
 #[derive(clap::Args)]
 pub struct Subject {
     /// Running processes
-    #[arg(
-        short,
-        long,
-        value_name = "PID,..",
-        required_unless_present = "command",
-        conflicts_with = "command"
-    )]
+    #[arg(short, long, value_name = "PID,..", conflicts_with = "command")]
     pid: Vec<Pids>,
     /// End after this long; a command that was started is then terminated
     #[arg(long, value_name = "SECS", value_parser = seconds)]
@@ -47,6 +41,15 @@ impl Subject {
     }
 
     pub fn targets(&self) -> Result<Vec<Target>> {
+        ensure!(
+            self.launches() || !self.pid.is_empty(),
+            "give a running process with -p PID, or a command after --"
+        );
+        if let [word] = &self.command[..]
+            && let Some(pid) = word.to_str().and_then(|word| word.parse::<u32>().ok())
+        {
+            bail!("{pid} is not a command: for a running process, write -p {pid}");
+        }
         find_targets(&self.pid)
     }
 

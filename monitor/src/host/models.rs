@@ -38,7 +38,7 @@ impl Counter {
 }
 
 /// How much wide vectors lower the clock.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Downclocking {
     Severe,

@@ -198,6 +198,12 @@ fn by_bounds(elf: &Elf, debug: Option<&Elf>, wanted: &[ElfAddress], found: &mut 
     for (slot, addresses) in found.iter_mut().zip(ranges).filter_map(|(slot, range)| Some((slot, range?))) {
         *slot = Some(match labels.get(&addresses.start.0) {
             Some(name) => Function::from_symbol(name, addresses),
+            None if table
+                .at_or_before(addresses.start)
+                .is_some_and(|entry| entry.is_signal_trampoline() && bounds(&entry) == addresses) =>
+            {
+                Function::new("[signal]", addresses)
+            }
             None => Function::new(format!("sub_{:x}", addresses.start.0), addresses),
         });
     }

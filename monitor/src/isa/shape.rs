@@ -1,6 +1,6 @@
 //! What the code around a sample looks like, in a form that holds at any address.
 
-use iced_x86::FlowControl;
+use iced_x86::{FlowControl, Mnemonic};
 use std::ops::Range;
 
 use super::{
@@ -23,6 +23,7 @@ pub struct Shape {
     run: Range<i32>,
     loop_head: Option<i32>,
     ends_unknown: bool,
+    nearest_wide: Option<(i8, Mnemonic)>,
 }
 
 /// One basic block, as offsets from the sample, and its widest work.
@@ -61,6 +62,10 @@ impl Shape {
         }
         for instruction in run {
             let (work, here) = (block_work(instruction), bit(offset(instruction.ip())));
+            let at = offset(instruction.ip());
+            if work.width.is_wide() && (at < 0 || shape.nearest_wide.is_none()) {
+                shape.nearest_wide = Some((at as i8, instruction.mnemonic()));
+            }
             if let Some(index) = Width::VECTORS.iter().position(|&width| width == work.width) {
                 shape.vectors[index] |= here;
                 shape.heavy |= if work.heavy { here } else { 0 };
@@ -70,6 +75,11 @@ impl Shape {
             }
         }
         shape
+    }
+
+    /// The offset of the last wide instruction before the sample, or else of the first from it on.
+    pub fn nearest_wide(&self) -> Option<(i8, Mnemonic)> {
+        self.nearest_wide
     }
 
     /// The target of the backward branch that ends the run. It may lie outside the window.

@@ -75,7 +75,7 @@ fn traits(mnemonic: &str) -> Traits {
     let scalar_suffix = ["ss", "sd", "sh"].iter().any(|suffix| name.ends_with(suffix));
     let from_scalar = starts(&["cvt"]) && ["ss2", "sd2", "sh2"].iter().any(|part| name.contains(part));
     Traits {
-        one_element: scalar_suffix && !starts(&["p", "broadcast"])
+        one_element: scalar_suffix && !starts(&["p", "broadcast", "tdp"])
             || from_scalar
             || matches!(name, "movd" | "movq" | "movw"),
         heavy: starts(&[

@@ -75,7 +75,7 @@ pub fn assign(processes: &mut [Process], stays: &[Stay], seat: impl Fn(u32) -> S
         let neighbour = |process: &Process, on_sibling| Neighbour {
             pid: process.pid,
             name: process.name.clone(),
-            on_sibling,
+            on_sibling: Some(on_sibling),
             fraction,
         };
         let from = likeliest.map(|((cause, on_sibling), _)| {

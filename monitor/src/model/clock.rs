@@ -4,9 +4,9 @@ use foldhash::HashMap;
 use std::{collections::VecDeque, ops::AddAssign};
 
 /// With fewer readings, one that was disturbed cannot be told from the others.
-const LEAST_READINGS: u32 = 3;
+const LEAST_READINGS: u64 = 3;
 /// A comparison takes this many on each side.
-const READINGS_TO_COMPARE: u32 = 20;
+const READINGS_TO_COMPARE: u64 = 20;
 /// The method is good to 2%, so a smaller difference is never claimed.
 const LEAST_SLOWDOWN: f64 = 0.03;
 /// Clocks drift with heat and with other tenants, so a baseline ages.
@@ -17,7 +17,7 @@ const LOAD_STEPS: f64 = 4.0;
 /// Sums of clock readings in GHz, after outliers have been dealt with.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Clock {
-    pub readings: u32,
+    pub readings: u64,
     pub sum: f64,
     /// The readings' summed squared deviations.
     pub scatter: f32,
@@ -34,18 +34,18 @@ impl Clock {
         // For normal noise the quartiles are 1.35 standard deviations apart.
         let deviation = f64::from(high - low) / 1e6 / 1.35;
         Self {
-            readings: count as u32,
+            readings: count as u64,
             sum: mean * count as f64,
             scatter: (deviation * deviation * count as f64) as f32,
         }
     }
 
     pub fn ghz(self) -> Option<f64> {
-        (self.readings >= LEAST_READINGS).then(|| self.sum / f64::from(self.readings))
+        (self.readings >= LEAST_READINGS).then(|| self.sum / self.readings as f64)
     }
 
     fn standard_error(self) -> f64 {
-        f64::from(self.scatter).sqrt() / f64::from(self.readings)
+        f64::from(self.scatter).sqrt() / self.readings as f64
     }
 }
 

@@ -24,6 +24,7 @@ pub use profile::{Chain, Filter, FunctionKey, Line, Profile, ProfiledFunction, S
 pub use profiler::{Numbered, Profiler, ThreadName};
 pub use rows::{Grouping, Row, RowId, rows};
 pub use snapshot::{
-    Cpu, Health, Hot, Inheritance, Machine, Neighbour, Process, ProcessId, Snapshot, Source, Thread,
+    Cpu, Health, Hot, HotInstruction, Inheritance, Machine, Neighbour, Process, ProcessId, Snapshot, Source,
+    Thread,
 };
 pub use usage::{License, Part, State, Usage};

@@ -11,7 +11,10 @@ use super::{
     snapshot::{Machine, Process, ProcessId, Snapshot, Thread, WideSite},
     usage::{State, Usage},
 };
-use crate::isa::{Width, Work};
+use crate::{
+    image::Moment,
+    isa::{Mnemonic, Width, Work},
+};
 
 /// Past addresses kept as evidence: this many for a program, fewer once all together reach the total.
 const HISTORY_EACH: usize = 2048;
@@ -34,6 +37,7 @@ struct Entry {
 }
 
 struct Ticket {
+    nearest_wide: Option<(i8, Mnemonic)>,
     thread: u32,
     cpu: u32,
     clock_khz: u64,
@@ -102,13 +106,20 @@ impl Tally {
     fn count(
         &mut self,
         address: u64,
-        Ticket { thread, cpu, clock_khz, time_ns, weight_ns }: Ticket,
+        Ticket { nearest_wide, thread, cpu, clock_khz, time_ns, weight_ns }: Ticket,
         work: Work,
     ) {
         self.trace.sample(thread, cpu, work, weight_ns, clock_khz);
         self.threads[thread as usize].usage.add_sample(work, weight_ns);
         if work.width.is_wide() && self.wide_sites.len() < MAX_WIDE_SITES {
-            let new = WideSite { address, time_ns, width: work.width, weight_ns: 0 };
+            let address = address.wrapping_add_signed(nearest_wide.map_or(0, |(offset, _)| offset.into()));
+            let new = WideSite {
+                mnemonic: nearest_wide.map(|(_, mnemonic)| mnemonic),
+                address,
+                time_ns,
+                width: work.width,
+                weight_ns: 0,
+            };
             self.wide_sites.entry((thread, address)).or_insert(new).weight_ns += weight_ns;
         }
     }
@@ -130,6 +141,7 @@ impl Monitor {
         };
         let id = id_of(&sample.task);
         let ticket = Ticket {
+            nearest_wide: None,
             thread,
             cpu: sample.task.cpu,
             clock_khz: sample.clock_khz,
@@ -142,7 +154,9 @@ impl Monitor {
         let history_limit = self.history_limit();
         let program = self.programs.entry(id).or_default();
         program.idle_for = 0;
-        if program.classifier.push(sample.ip, self.shapes.get(&window), ticket) {
+        let shape = self.shapes.get(&window);
+        let ticket = Ticket { nearest_wide: shape.nearest_wide(), ..ticket };
+        if program.classifier.push(sample.ip, shape, ticket) {
             program.classifier.settle(history_limit, |ip, ticket, work| self.tally.count(ip, ticket, work));
         }
     }
@@ -173,15 +187,32 @@ impl Monitor {
         self.tally.trace.cpu_totals(cpu, totals);
     }
 
+    /// The wide addresses of the interval so far.
+    pub fn preview(&mut self) -> Vec<Moment> {
+        self.settle();
+        let moment = |(&(thread, _), site): (&(u32, u64), &WideSite)| Moment {
+            pid: self.tally.threads[thread as usize].task.pid,
+            time_ns: site.time_ns,
+            address: site.address,
+        };
+        self.tally.wide_sites.iter().map(moment).collect()
+    }
+
+    fn settle(&mut self) {
+        let history_limit = self.history_limit();
+        for program in self.programs.values_mut() {
+            program.classifier.settle(history_limit, |ip, ticket, work| self.tally.count(ip, ticket, work));
+        }
+    }
+
     fn history_limit(&self) -> usize {
         HISTORY_EACH.min(HISTORY_TOTAL / self.programs.len().max(1))
     }
 
     /// Ends the interval. The caller adds what takes a clock or I/O: times, users, cgroups and names.
     pub fn close(&mut self, interval_s: f64) -> Snapshot {
-        let history_limit = self.history_limit();
+        self.settle();
         self.programs.retain(|_, program| {
-            program.classifier.settle(history_limit, |ip, ticket, work| self.tally.count(ip, ticket, work));
             program.idle_for += 1;
             program.idle_for <= EVIDENCE_LIFETIME
         });

@@ -73,7 +73,7 @@ fn blamed(snapshot: &Snapshot, pid: u32) -> Option<(u32, Option<(u32, bool)>)> {
     let inherited = process(snapshot, pid).inherited.as_ref()?;
     Some((
         (inherited.fraction * 100.0).round() as u32,
-        inherited.from.as_ref().map(|from| (from.pid, from.on_sibling)),
+        inherited.from.as_ref().map(|from| (from.pid, from.on_sibling.unwrap())),
     ))
 }
 

@@ -1,7 +1,7 @@
 //! One interval of the whole system. The screen and every output format show this.
 
 use foldhash::HashMap;
-use std::{cmp::Reverse, sync::Arc};
+use std::{borrow::Cow, cmp::Reverse, sync::Arc};
 
 use super::{clock::Comparison, usage::Usage};
 use crate::{
@@ -11,11 +11,12 @@ use crate::{
         models::{Counter, Downclocking},
     },
     image::{Moment, Place},
-    isa::Width,
+    isa::{Mnemonic, Width, mnemonic_name},
 };
 
 /// Hot functions kept for each process.
 const HOT_FUNCTIONS: usize = 5;
+const HOT_INSTRUCTIONS: usize = 3;
 
 /// What stays the same from one interval to the next.
 #[derive(Clone, Debug, Default)]
@@ -59,6 +60,9 @@ pub struct Health {
     pub watched_cpus: CpuSet,
     pub offline_cpus: CpuSet,
     pub unwatched_cpus: CpuSet,
+    /// Why a recorded interval could not be read.
+    #[serde(skip)]
+    pub unreadable: Option<String>,
 }
 
 impl Health {
@@ -80,7 +84,7 @@ impl Health {
             counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
         let cpus =
             cpus.iter().filter(|(set, _)| !set.0.is_empty()).map(|(set, what)| format!("CPU {set} {what}"));
-        counts.chain(cpus).collect()
+        counts.chain(cpus).chain(self.unreadable.clone()).collect()
     }
 }
 
@@ -91,7 +95,10 @@ pub struct Snapshot {
     pub interval_s: f64,
     pub machine: Arc<Machine>,
     pub health: Health,
-    pub own: OwnCost,
+    /// `None` in history.
+    pub own: Option<OwnCost>,
+    /// In history, the system's usage in the intervals up to this one.
+    pub trend: Vec<Usage>,
     /// Everything that ran, whether or not it was selected.
     pub system: Usage,
     pub cpus: Vec<Cpu>,
@@ -120,8 +127,8 @@ pub struct Inheritance {
 pub struct Neighbour {
     pub pid: u32,
     pub name: String,
-    /// It ran on the core's other hardware thread, rather than in turns on the same one.
-    pub on_sibling: bool,
+    /// It ran on the core's other hardware thread, rather than in turns on the same one. History does not keep it.
+    pub on_sibling: Option<bool>,
     /// Of the heir's cycles.
     #[serde(skip)]
     pub fraction: f64,
@@ -172,6 +179,7 @@ pub struct Thread {
 /// The wide samples of one thread at one address.
 #[derive(Clone, Copy, Debug)]
 pub struct WideSite {
+    pub mnemonic: Option<Mnemonic>,
     pub address: u64,
     pub time_ns: u64,
     pub width: Width,
@@ -185,17 +193,38 @@ pub struct Hot {
     pub function: Option<Arc<str>>,
     pub width: Width,
     pub weight_ns: u64,
+    /// The wide instructions nearest to its samples, hottest first.
+    pub instructions: Vec<HotInstruction>,
+}
+
+/// Never its operands: in generated code they can be secrets.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HotInstruction {
+    pub address: u64,
+    pub mnemonic: Cow<'static, str>,
+    pub weight_ns: u64,
 }
 
 impl Hot {
-    /// Joins the parts that name the same function, hottest first.
+    /// Joins the parts that name the same function at the same width, hottest first.
     pub fn rank(parts: impl Iterator<Item = Hot>) -> Vec<Hot> {
-        let mut sums = HashMap::default();
-        for Hot { object, function, width, weight_ns } in parts {
-            let (widest, sum) = sums.entry((object, function)).or_insert((width, 0));
-            (*widest, *sum) = (width.max(*widest), *sum + weight_ns);
+        let mut sums: HashMap<_, (u64, HashMap<_, u64>)> = HashMap::default();
+        for Hot { object, function, width, weight_ns, instructions } in parts {
+            let (sum, by_instruction) = sums.entry((object, function, width)).or_default();
+            *sum += weight_ns;
+            instructions
+                .into_iter()
+                .for_each(|at| *by_instruction.entry((at.address, at.mnemonic)).or_default() += at.weight_ns);
         }
-        let hot = |((object, function), (width, weight_ns))| Hot { object, function, width, weight_ns };
+        let hot = |((object, function, width), (weight_ns, by_instruction)): (_, (_, HashMap<_, _>))| {
+            let mut instructions: Vec<_> = by_instruction
+                .into_iter()
+                .map(|((address, mnemonic), weight_ns)| HotInstruction { address, mnemonic, weight_ns })
+                .collect();
+            instructions.sort_unstable_by_key(|at| (Reverse(at.weight_ns), at.address));
+            instructions.truncate(HOT_INSTRUCTIONS);
+            Hot { object, function, width, weight_ns, instructions }
+        };
         let mut ranked: Vec<_> = sums.into_iter().map(hot).collect();
         ranked.sort_unstable_by(|a, b| {
             (Reverse(a.weight_ns), &a.function).cmp(&(Reverse(b.weight_ns), &b.function))
@@ -233,12 +262,23 @@ impl Snapshot {
                     function: place.function.map(|function| function.name),
                     width: site.width,
                     weight_ns: site.weight_ns,
+                    instructions: Vec::from_iter(site.mnemonic.map(|mnemonic| HotInstruction {
+                        address: place.address,
+                        mnemonic: mnemonic_name(mnemonic).into(),
+                        weight_ns: site.weight_ns,
+                    })),
                 }));
                 thread.hot = ranked.first().cloned();
                 of_threads.extend(ranked);
             }
             process.hot = Hot::rank(of_threads.into_iter());
-            process.hot.truncate(HOT_FUNCTIONS);
+            // The hottest at each width stays, however little it has: 512 bits for a moment can matter most.
+            let (mut rank, mut widths) = (0, 0_u32);
+            process.hot.retain(|hot| {
+                let is_first_of_width = widths >> hot.width as u32 & 1 == 0;
+                (rank, widths) = (rank + 1, widths | 1 << hot.width as u32);
+                rank <= HOT_FUNCTIONS || is_first_of_width
+            });
         }
     }
 }

@@ -108,14 +108,20 @@ impl Usage {
         (self.missing & counter.bit() == 0 && self.cpu_ns > 0).then_some(self.counts[counter as usize])
     }
 
-    pub fn license(&self) -> Option<License> {
+    /// The cycles at license levels 0, 1 and 2.
+    pub fn level_cycles(&self) -> Option<[u64; 3]> {
         let (one, two) = (self.count(Counter::Level1)?, self.count(Counter::Level2)?);
         let zero = self
             .count(Counter::Level0)
             .or_else(|| Some(self.count(Counter::Cycles)?.saturating_sub(one + two)))?;
-        let all = Some(zero + one + two).filter(|&all| all > 0)? as f64;
+        Some([zero, one, two]).filter(|_| zero + one + two > 0)
+    }
+
+    pub fn license(&self) -> Option<License> {
+        let levels = self.level_cycles()?;
+        let all = levels.iter().sum::<u64>() as f64;
         Some(License {
-            levels: [zero, one, two].map(|cycles| cycles as f64 / all),
+            levels: levels.map(|cycles| cycles as f64 / all),
             throttle: self.count(Counter::Throttle).map(|cycles| (cycles as f64 / all).min(1.0)),
         })
     }

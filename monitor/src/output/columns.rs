@@ -99,6 +99,8 @@ impl Column {
     /// `room` is the column's width, where that is fixed.
     pub fn text(self, row: &Row, snapshot: &Snapshot, room: Option<usize>) -> String {
         match self {
+            // History sums up short-lived processes.
+            Self::Number if row.number == 0 => "-".into(),
             Self::Number => row.number.to_string(),
             Self::User if row.one_user => printable(&row.process.user_name()).into_owned(),
             Self::User => "(many)".into(),

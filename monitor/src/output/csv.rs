@@ -6,6 +6,7 @@ use super::{View, words::printable};
 use crate::{
     isa::Width,
     model::{Grouping, Part, Row, RowId, Snapshot},
+    process::{container_of, unit_of},
 };
 
 /// A name as a field that no spreadsheet takes for a formula.
@@ -46,7 +47,11 @@ fn fields(grouping: Grouping) -> Vec<Field> {
             ),
             field("name", |_, row| inert(&row.name)),
             field("user", |_, row| inert(&row.process.user_name())),
+            field("uid", |_, row| row.process.uid.to_string()),
+            field("exited", |_, row| row.process.exited.to_string()),
             field("cgroup", move |_, row| optional(row.process.cgroup.as_deref())),
+            field("unit", move |_, row| optional(row.process.cgroup.as_deref().and_then(unit_of))),
+            field("container", move |_, row| optional(row.process.cgroup.as_deref().and_then(container_of))),
         ]);
         fields.retain(|(name, _)| *name != "tid" || grouping == Grouping::Thread);
     }
@@ -59,6 +64,10 @@ fn fields(grouping: Grouping) -> Vec<Field> {
     fields.push(field("hot_function", move |_, row| {
         optional(row.hot.as_ref().and_then(|hot| hot.function.as_deref()))
     }));
+    fields.push(field("hot_width", |_, row| row.hot.as_ref().map_or("", |hot| hot.width.name()).into()));
+    let heavy = [(Width::V256, "heavy_v256"), (Width::V512, "heavy_v512")];
+    fields
+        .extend(heavy.map(|(width, name)| field(name, move |_, row| decimal(row.usage.heavy_share(width)))));
     let parts = Part::ALL.into_iter().zip(["ymm_dirty", "zmm_dirty", "zmm_high", "amx_tiles"]);
     fields.extend(parts.map(|(part, name)| field(name, move |_, row| decimal(row.usage.state.share(part)))));
     fields.push(field("dirty_uppers", |_, row| {

@@ -93,13 +93,17 @@ pub fn of_process(process: &Process) -> impl Iterator<Item = Finding> {
         .filter_map(|(kind, what)| Some(Finding { kind, pid: process.pid, text: sentence(process, what?) }))
 }
 
-/// The most serious first.
-pub fn all(snapshot: &Snapshot) -> Vec<Finding> {
-    let weighed =
-        |process| of_process(process).map(|finding| (std::cmp::Reverse(process.usage.wideness()), finding));
+/// The most serious first, and one of each kind for a program.
+pub fn all<'a>(snapshot: &'a Snapshot) -> Vec<Finding> {
+    let weighed = |process: &'a Process| of_process(process).map(move |finding| (process, finding));
     let mut found: Vec<_> = snapshot.processes.iter().flat_map(weighed).collect();
-    found.sort_by_key(|(weight, finding)| (finding.kind, *weight));
-    found.into_iter().map(|(_, finding)| finding).collect()
+    found.sort_by_key(|(process, finding)| (finding.kind, std::cmp::Reverse(process.usage.wideness())));
+    let mut told = foldhash::HashSet::default();
+    found
+        .into_iter()
+        .filter(|(process, finding)| told.insert((finding.kind, &process.name)))
+        .map(|(_, finding)| finding)
+        .collect()
 }
 
 #[cfg(test)]
@@ -124,9 +128,10 @@ mod tests {
             function: None,
             width: Width::V512,
             weight_ns: 38,
+            instructions: Vec::new(),
         });
         process.clock = Some(Comparison { scalar_ghz: 3.0, slowdown: Some(0.11) });
-        process.heirs.push(Neighbour { pid: 7, name: "nginx".into(), on_sibling: false, fraction: 0.09 });
+        process.heirs.push(Neighbour { pid: 7, name: "nginx".into(), on_sibling: None, fraction: 0.09 });
         assert_eq!(
             of_process(&process).map(|finding| finding.text).collect::<Vec<_>>(),
             [

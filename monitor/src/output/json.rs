@@ -14,6 +14,7 @@ use crate::{
     },
     isa::Width,
     model::{self, Comparison, Grouping, Health, Inheritance, Part, Row, Snapshot, Usage},
+    process::{container_of, unit_of},
 };
 
 /// A share for each width, or null without samples.
@@ -39,7 +40,7 @@ struct Line<'a> {
     lost: u64,
     health: &'a Health,
     downclocking: Downclocking,
-    own: OwnCost,
+    own: Option<OwnCost>,
     system: Figures<'a>,
     cpus: Vec<Cpu<'a>>,
     findings: Vec<Finding>,
@@ -61,7 +62,7 @@ struct Figures<'a> {
 }
 
 /// An object with a fixed set of keys.
-struct Pairs<K, V, const N: usize>([(K, V); N]);
+pub struct Pairs<K, V, const N: usize>([(K, V); N]);
 
 impl<K: Serialize, V: Serialize, const N: usize> Serialize for Pairs<K, V, N> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -115,15 +116,24 @@ struct Hot<'a> {
     function: Option<&'a str>,
     width: Width,
     fraction: Option<f64>,
+    instructions: Vec<HotInstruction<'a>>,
+}
+
+#[derive(Serialize)]
+struct HotInstruction<'a> {
+    address: String,
+    mnemonic: &'a str,
 }
 
 #[derive(Serialize)]
 struct Process<'a> {
-    pid: u32,
+    pid: Option<u32>,
     name: &'a str,
     uid: u32,
     user: Option<&'a str>,
     cgroup: Option<&'a str>,
+    unit: Option<&'a str>,
+    container: Option<&'a str>,
     exited: bool,
     #[serde(flatten)]
     figures: Figures<'a>,
@@ -155,19 +165,24 @@ struct Group<'a> {
     hot: Option<Hot<'a>>,
 }
 
+pub fn state(usage: &Usage) -> Option<Pairs<Part, Option<f64>, 4>> {
+    (usage.state.readings > 0).then(|| Pairs(Part::ALL.map(|part| (part, usage.state.share(part)))))
+}
+
+pub fn license(usage: &Usage) -> Option<Pairs<&'static str, Option<f64>, 4>> {
+    let license = usage.license()?;
+    let [zero, one, two] = license.levels.map(Some);
+    Some(Pairs([("level0", zero), ("level1", one), ("level2", two), ("throttle", license.throttle)]))
+}
+
 fn figures(usage: &Usage) -> Figures<'_> {
-    let license = |license: model::License| {
-        let [zero, one, two] = license.levels.map(Some);
-        Pairs([("level0", zero), ("level1", one), ("level2", two), ("throttle", license.throttle)])
-    };
     Figures {
         cpu_s: usage.cpu_s(),
         samples: usage.samples,
         share: Shares(usage),
         heavy: (usage.samples > 0).then(|| Pairs(Width::WIDE.map(|width| (width, usage.heavy_share(width))))),
-        state: (usage.state.readings > 0)
-            .then(|| Pairs(Part::ALL.map(|part| (part, usage.state.share(part))))),
-        license: usage.license().map(license),
+        state: state(usage),
+        license: license(usage),
         counters: Some(Counts(usage)).filter(|counts| counts.known().next().is_some()),
         ghz: usage.clock.ghz(),
     }
@@ -192,7 +207,12 @@ fn hot<'a>(row: &'a Row) -> Option<Hot<'a>> {
         object: hot.object.as_deref(),
         function: hot.function.as_deref(),
         width: hot.width,
-        fraction: row.usage.fraction(hot.weight_ns),
+        fraction: row.usage.fraction(hot.weight_ns).filter(|_| hot.weight_ns > 0),
+        instructions: hot
+            .instructions
+            .iter()
+            .map(|at| HotInstruction { address: format!("{:x}", at.address), mnemonic: &at.mnemonic })
+            .collect(),
     })
 }
 
@@ -205,11 +225,13 @@ fn process<'a>(row: &'a Row, threads: Option<&'a [Row]>) -> Process<'a> {
         hot: hot(row),
     };
     Process {
-        pid: row.process.pid,
+        pid: Some(row.process.pid).filter(|&pid| pid != 0),
         name: &row.name,
         uid: row.process.uid,
         user: row.process.user.as_deref(),
         cgroup: row.process.cgroup.as_deref(),
+        unit: row.process.cgroup.as_deref().and_then(unit_of),
+        container: row.process.cgroup.as_deref().and_then(container_of),
         exited: row.process.exited,
         clock: row.process.clock.into(),
         dirty_uppers: dirty_uppers(row),

@@ -3,9 +3,11 @@
 pub mod columns;
 pub mod cpus;
 pub mod csv;
+pub mod export;
 pub mod findings;
 pub mod json;
 pub mod profile;
+pub mod report;
 pub mod text;
 pub mod words;
 

@@ -28,8 +28,9 @@ pub fn machine(snapshot: &Snapshot) -> String {
 }
 
 pub fn own_cost(snapshot: &Snapshot) -> String {
-    let memory = snapshot.own.resident_bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
-    format!("own {}% CPU {memory} MB", percent(Some(snapshot.own.cpu_s / snapshot.interval_s)))
+    let Some(own) = snapshot.own else { return "from history".into() };
+    let memory = own.resident_bytes.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / 1e6));
+    format!("own {}% CPU {memory} MB", percent(Some(own.cpu_s / snapshot.interval_s)))
 }
 
 /// How much of the watched CPUs' time was used.

@@ -11,13 +11,14 @@ use tokio::{
 };
 
 use super::{
-    Link,
+    Command, Link, Pipeline,
     naming::{Mailbox, Namer},
     selection::Selection,
 };
 use crate::{
     capture::{Capture, Counters, Record, Settings},
     host::{CostMeter, cpu::CpuSet},
+    image::Moment,
     model::{Machine, Monitor, Snapshot},
 };
 
@@ -25,15 +26,18 @@ use crate::{
 const TARGET_POLL: Duration = Duration::from_millis(200);
 pub const LIVE_RATE_HZ: u32 = 499;
 
-pub enum Command {
-    /// End the interval now, deliver it, and stop.
-    Finish,
+/// Processes from before our start have no mapping events, and may exit within a long first
+/// interval. So their code is named once at this time.
+const PREVIEW: Duration = Duration::from_millis(250);
+
+/// What the model has made, on its way to be named.
+enum Unnamed {
+    Preview(Vec<Moment>),
+    Snapshot(Box<Snapshot>),
 }
 
-/// A slow consumer loses nothing: intervals grow until it has caught up.
-pub type Pipeline = Link<Arc<Snapshot>, Command>;
-
 pub struct Options {
+    pub host: String,
     pub interval: Duration,
     /// A screen wants its first figures sooner than a script does.
     pub first_interval: Duration,
@@ -61,9 +65,14 @@ pub fn start(options: Options) -> Result<Pipeline> {
         let (mailbox, (unnamed_sender, mut unnamed)) = (Mailbox::default(), mpsc::channel(1));
         let mut namer = Namer::new(mailbox.clone());
         let name = async {
-            while let Some(mut snapshot) = unnamed.recv().await {
-                namer.snapshot(&mut snapshot).await;
-                drop(snapshots.send(Ok(Arc::new(snapshot))).await);
+            while let Some(next) = unnamed.recv().await {
+                match next {
+                    Unnamed::Preview(moments) => namer.prepare(moments).await,
+                    Unnamed::Snapshot(mut snapshot) => {
+                        namer.snapshot(&mut snapshot).await;
+                        drop(snapshots.send(Ok(snapshot.into())).await);
+                    }
+                }
             }
         };
         tokio::join!(Sampling::new(capture, options, mailbox, started).run(commands, unnamed_sender), name).0
@@ -99,7 +108,7 @@ struct Sampling {
 
 impl Sampling {
     fn new(capture: Capture, options: Options, mailbox: Mailbox, started: Instant) -> Self {
-        let machine = Arc::new(capture.machine());
+        let machine = Arc::new(capture.machine(options.host.clone()));
         Self {
             intake: Intake { monitor: Monitor::new(&machine), mailbox, lost_mappings: 0 },
             machine,
@@ -113,7 +122,7 @@ impl Sampling {
     async fn run(
         mut self,
         mut commands: mpsc::UnboundedReceiver<Command>,
-        out: mpsc::Sender<Snapshot>,
+        out: mpsc::Sender<Unnamed>,
     ) -> Result<()> {
         let filling = self.capture.wake.waiter()?;
         let mut ticks = interval_at(self.interval_start + self.options.first_interval, self.options.interval);
@@ -122,11 +131,13 @@ impl Sampling {
         target_polls.set_missed_tick_behavior(MissedTickBehavior::Skip);
         let end = self.options.duration.map(|duration| self.interval_start + duration);
 
+        let mut preview = (self.options.first_interval > 2 * PREVIEW).then(|| self.interval_start + PREVIEW);
         loop {
             tokio::select! {
                 biased;
                 command = commands.recv() => match command {
                     Some(Command::Finish) => break,
+                    Some(_) => {}
                     None => return Ok(()),
                 },
                 () = until(end) => break,
@@ -135,6 +146,11 @@ impl Sampling {
                     // The consumer is behind, so the interval goes on.
                     Err(_) => self.capture.collect(&mut |record| self.intake.take(record))?,
                 },
+                () = until(preview) => {
+                    preview = None;
+                    self.capture.drain(&mut |record| self.intake.take(record));
+                    drop(out.try_send(Unnamed::Preview(self.intake.monitor.preview())));
+                }
                 _ = target_polls.tick(), if self.options.selection.targets.is_some() => {
                     if self.options.selection.all_targets_exited() {
                         break;
@@ -150,7 +166,7 @@ impl Sampling {
         Ok(())
     }
 
-    fn close(&mut self) -> Result<Snapshot> {
+    fn close(&mut self) -> Result<Unnamed> {
         let (now, time) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         self.capture.collect(&mut |record| self.intake.take(record))?;
         let mut snapshot =
@@ -160,14 +176,14 @@ impl Sampling {
         health.lost_totals += snapshot.health.lost_totals;
         health.lost_mappings += std::mem::take(&mut self.intake.lost_mappings);
         self.options.selection.apply(&mut snapshot.processes, self.capture.started_ns);
-        Ok(Snapshot {
+        Ok(Unnamed::Snapshot(Box::new(Snapshot {
             time: time.as_secs_f64(),
 
             machine: self.machine.clone(),
-            own: self.cost.read(),
+            own: Some(self.cost.read()),
             health,
             ..snapshot
-        })
+        })))
     }
 }
 

@@ -3,14 +3,28 @@
 mod live;
 mod naming;
 pub mod profile;
+mod replay;
 mod selection;
 mod worker;
 
 use anyhow::{Context, Result};
 use tokio::sync::mpsc;
 
-pub use live::{Command, LIVE_RATE_HZ, Options, Pipeline, start};
+pub use live::{LIVE_RATE_HZ, Options, start};
+pub use replay::Timeline;
 pub use selection::Selection;
+
+pub enum Command {
+    /// End the interval now, deliver it, and stop.
+    Finish,
+    /// In history: move by intervals, by milliseconds, or to a Unix time in milliseconds.
+    Step(isize),
+    Skip(i64),
+    Jump(i64),
+}
+
+/// A source of snapshots. A slow consumer loses nothing: live intervals grow until it has caught up.
+pub type Pipeline = Link<std::sync::Arc<crate::model::Snapshot>, Command>;
 
 /// The consumer's end of a pipeline, which gives `U`s and takes `C`s. Dropping it ends the pipeline.
 pub struct Link<U, C> {

@@ -6,9 +6,9 @@ use std::{
     time::Duration,
 };
 
-use super::worker::{Worker, lock};
+use super::worker::{Watch, Worker, lock};
 use crate::{
-    image::{Change, MappingEvent, Places},
+    image::{Change, MappingEvent, Moment, Places},
     model::Snapshot,
     process::Users,
 };
@@ -48,6 +48,16 @@ pub struct Namer {
 impl Namer {
     pub fn new(mailbox: Mailbox) -> Self {
         Self { mailbox, worker: Worker::new() }
+    }
+
+    /// Reads what these addresses need, while their processes live.
+    pub async fn prepare(&mut self, moments: Vec<Moment>) {
+        let mailbox = self.mailbox.clone();
+        let job = move |(places, _): &mut (Places, Users), watch: &Watch| {
+            mailbox.deliver(places);
+            places.find(&moments, &|subject| watch.may_read(subject));
+        };
+        self.worker.run(PATIENCE, job).await;
     }
 
     pub async fn snapshot(&mut self, snapshot: &mut Snapshot) {

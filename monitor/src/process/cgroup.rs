@@ -152,3 +152,46 @@ impl Cgroups {
 pub fn is_within(cgroup: &str, ancestor: &str) -> bool {
     Path::new(cgroup).starts_with(ancestor)
 }
+
+/// The innermost systemd service or scope.
+pub fn unit_of(cgroup: &str) -> Option<&str> {
+    cgroup.rsplit('/').find(|part| part.ends_with(".service") || part.ends_with(".scope"))
+}
+
+/// A container's short ID, as Docker, containerd, CRI-O and Podman show it; or an LXC or nspawn name.
+pub fn container_of(cgroup: &str) -> Option<&str> {
+    let is_id = |word: &&str| word.len() == 64 && word.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let by_name = |part| {
+        str::strip_prefix(part, "lxc.payload.")
+            .or_else(|| part.strip_prefix("systemd-nspawn@")?.strip_suffix(".service"))
+    };
+    cgroup
+        .rsplit(['/', '-', '.', ':'])
+        .find(is_id)
+        .map(|id| &id[..12])
+        .or_else(|| cgroup.split('/').find_map(by_name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn units_and_containers_come_from_the_path() {
+        let id = "0123456789ab".repeat(6)[..64].to_owned();
+        let scope = format!("cri-containerd-{id}.scope");
+        for (cgroup, unit, container) in [
+            ("/system.slice/nginx.service/worker".to_owned(), Some("nginx.service"), None),
+            (
+                format!("/kubepods.slice/kubepods-pod1.slice/{scope}"),
+                Some(scope.as_str()),
+                Some("0123456789ab"),
+            ),
+            (format!("/docker/{id}"), None, Some("0123456789ab")),
+            ("/lxc.payload.web/init.scope".to_owned(), Some("init.scope"), Some("web")),
+            ("/".to_owned(), None, None),
+        ] {
+            assert_eq!((unit_of(&cgroup), container_of(&cgroup)), (unit, container), "{cgroup}");
+        }
+    }
+}

@@ -5,7 +5,7 @@ pub mod launch;
 mod target;
 mod user;
 
-pub use cgroup::{Cgroups, is_within};
+pub use cgroup::{Cgroups, container_of, is_within, unit_of};
 pub use target::Target;
 pub use user::{Users, find_user};
 

@@ -19,9 +19,10 @@ use super::{
     table::Table,
 };
 use crate::{
+    history::{Edge, parse_time},
     model::{Grouping, Profile, RowId, Snapshot},
     output::{View, words::printable},
-    pipeline::profile::ProfileCommand,
+    pipeline::{Command, profile::ProfileCommand},
 };
 
 /// What the loop must do after an event.
@@ -30,6 +31,7 @@ pub enum Effect {
     /// Start to profile this process, or with `None` stop.
     Focus(Option<u32>),
     Profile(ProfileCommand),
+    Move(Command),
     Redraw,
     Suspend,
     Quit,
@@ -38,6 +40,8 @@ pub enum Effect {
 #[derive(Default)]
 pub struct App {
     pub snapshots_seen: u64,
+    /// No more snapshots will come.
+    pub has_ended: bool,
     latest: Option<Arc<Snapshot>>,
     history: History,
     /// What is shown while paused.
@@ -46,11 +50,14 @@ pub struct App {
     process: Option<ProcessScreen>,
     page: Option<(Page, Cursor)>,
     typing_filter: bool,
+    in_history: bool,
+    /// The time to jump to while it is typed, and what is wrong with it.
+    jump: Option<(String, String)>,
 }
 
 impl App {
-    pub fn new(view: View) -> Self {
-        Self { table: Table::new(view), ..Self::default() }
+    pub fn new(view: View, in_history: bool) -> Self {
+        Self { in_history, table: Table::new(view), ..Self::default() }
     }
 
     fn shown(&self) -> Option<Arc<Snapshot>> {
@@ -63,8 +70,19 @@ impl App {
 
     pub fn take_snapshot(&mut self, snapshot: Arc<Snapshot>) {
         self.snapshots_seen += 1;
-        self.history.push(&snapshot.system);
+        if self.in_history {
+            (self.history, self.frozen) = (History::default(), None);
+            snapshot.trend.iter().for_each(|usage| self.history.push(usage));
+        } else {
+            self.history.push(&snapshot.system);
+        }
         self.latest = Some(snapshot);
+    }
+
+    /// What the user has opened or frozen stays until they leave it.
+    pub fn end(&mut self) -> Effect {
+        self.has_ended = true;
+        if self.process.is_some() || self.frozen.is_some() { Effect::None } else { Effect::Quit }
     }
 
     pub fn take_profile(&mut self, profile: anyhow::Result<Profile>) {
@@ -88,11 +106,42 @@ impl App {
             return effect;
         }
         let key = keys::code(key);
+        if let Some(effect) = self.edit_jump(key) {
+            return effect;
+        }
         if self.typing_filter && self.edit_filter(key) {
             return Effect::None;
         }
         let scope = if self.page.is_some() { Scope::Everywhere } else { self.scope() };
-        keys::action(scope, key).map_or(Effect::None, |action| self.act(action))
+        keys::action(scope, key)
+            .or(keys::action(Scope::History, key).filter(|_| self.in_history))
+            .map_or(Effect::None, |action| self.act(action))
+    }
+
+    /// `None` for a key that keeps its usual meaning.
+    fn edit_jump(&mut self, key: KeyCode) -> Option<Effect> {
+        let (text, problem) = self.jump.as_mut()?;
+        match key {
+            KeyCode::Char(letter) if !letter.is_control() => text.push(letter),
+            KeyCode::Backspace => drop(text.pop()),
+            KeyCode::Esc => self.jump = None,
+            KeyCode::Enter => {
+                // A bare time of day is on the day that is shown.
+                let shown = self
+                    .latest
+                    .as_ref()
+                    .filter(|_| text.starts_with(|c: char| c.is_ascii_digit()) && text.contains(':'));
+                let now = shown
+                    .and_then(|shown| jiff::Timestamp::from_second(shown.time as i64).ok())
+                    .unwrap_or_else(jiff::Timestamp::now);
+                match parse_time(text, Edge::Start, now, &jiff::tz::TimeZone::system()) {
+                    Ok(time_ms) => return self.jump.take().map(|_| Effect::Move(Command::Jump(time_ms))),
+                    Err(_) => *problem = "such as 14:00, 2027-01-31 14:00 or 2h ago".into(),
+                }
+            }
+            _ => return None,
+        }
+        Some(Effect::None)
     }
 
     /// False for a key that keeps its usual meaning.
@@ -155,6 +204,9 @@ impl App {
                     .is_none_or(|(shown, _)| *shown != page)
                     .then(|| (page, Cursor::default()))
             }
+            Action::Intervals(count) => return Effect::Move(Command::Step(count)),
+            Action::Minutes(count) => return Effect::Move(Command::Skip(count * 60_000)),
+            Action::JumpTo => self.jump = Some(Default::default()),
             Action::Redraw => return Effect::Redraw,
             Action::Suspend => return Effect::Suspend,
             Action::Quit => return Effect::Quit,
@@ -174,8 +226,15 @@ impl App {
             self.table.regroup(Grouping::Process);
             return Effect::None;
         }
-        self.process = Some(ProcessScreen::new(row.process.clone()));
-        Effect::Focus(Some(row.process.pid).filter(|_| !row.process.exited))
+        let screen = self.process.insert(ProcessScreen::new(row.process.clone()));
+        screen.problem = [
+            (self.in_history, "History keeps no profiles."),
+            (row.process.exited, "It has exited, so there is nothing to profile."),
+        ]
+        .into_iter()
+        .find(|(holds, _)| *holds)
+        .map(|(_, why)| why.into());
+        Effect::Focus(screen.problem.is_none().then_some(row.process.pid))
     }
 
     fn back(&mut self) -> Effect {
@@ -194,9 +253,12 @@ impl App {
         let snapshot = self.shown();
         let history = self.frozen.as_ref().map_or(&self.history, |(_, history)| history);
         let header = match &snapshot {
-            Some(snapshot) => {
-                header::lines(snapshot, history, self.frozen.is_some(), frame.area().width.into())
-            }
+            Some(snapshot) => header::lines(
+                snapshot,
+                history,
+                if self.has_ended { Some("ENDED") } else { self.frozen.as_ref().map(|_| "PAUSED") },
+                frame.area().width.into(),
+            ),
             None => vec![Line::from_iter([Span::styled("simdtop ", TITLE), "measuring…".into()])],
         };
         let heights = [Constraint::Length(header.len() as u16), Constraint::Fill(1), Constraint::Length(1)];
@@ -221,6 +283,12 @@ impl App {
     }
 
     fn footer(&mut self) -> Line<'static> {
+        if let Some((text, problem)) = &self.jump {
+            return Line::from_iter([
+                Span::styled(format!("Jump to: {text}▏ "), TITLE),
+                Span::styled(problem.clone(), FAINT),
+            ]);
+        }
         if self.page.is_some() {
             return Line::styled("Up and Down scroll, Esc goes back", FAINT);
         }
@@ -238,7 +306,9 @@ impl App {
             narrowed.extend(self.table.hide_kernel_threads.then(|| "[no kernel threads] ".to_owned()));
         }
         Line::from_iter(
-            [Span::styled(narrowed.concat(), TITLE)].into_iter().chain(help::footer(self.scope())),
+            [Span::styled(narrowed.concat(), TITLE)]
+                .into_iter()
+                .chain(help::footer(self.scope(), self.in_history)),
         )
     }
 }

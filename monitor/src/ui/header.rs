@@ -9,7 +9,7 @@ use crate::{
     model::{Snapshot, Usage},
     output::{
         text,
-        words::{GLYPHS, local_time, percent},
+        words::{GLYPHS, local_time, percent, printable},
     },
 };
 
@@ -50,11 +50,19 @@ pub fn shares(usage: &Usage) -> Line<'static> {
     }))
 }
 
-pub fn lines(snapshot: &Snapshot, history: &History, paused: bool, width: usize) -> Vec<Line<'static>> {
-    let mut first =
-        Line::from_iter([Span::styled("simdtop ", TITLE), local_time(snapshot.time, "%T  ").into()]);
-    if paused {
-        first.push_span(Span::styled("PAUSED  ", style::warning()));
+pub fn lines(
+    snapshot: &Snapshot,
+    history: &History,
+    standstill: Option<&str>,
+    width: usize,
+) -> Vec<Line<'static>> {
+    let mut first = Line::from_iter([
+        Span::styled("simdtop ", TITLE),
+        local_time(snapshot.time, if snapshot.own.is_some() { "%T  " } else { "%F %T  " }).into(),
+    ]);
+    first.extend(standstill.map(|why| Span::styled(format!("{why}  "), style::warning())));
+    if snapshot.own.is_none() {
+        first.push_span(format!("{}  ", printable(&snapshot.machine.host)));
     }
     first.push_span(text::machine(snapshot));
 

@@ -36,6 +36,14 @@ pub fn lines(snapshot: Option<&Snapshot>, from: Scope, width: usize) -> Vec<Line
     };
     let sections = [
         ("Why a figure is missing on this machine", notes),
+        (
+            "Keys in history",
+            if snapshot.is_some_and(|snapshot| snapshot.own.is_none()) {
+                keys(Scope::History)
+            } else {
+                Vec::new()
+            },
+        ),
         ("Keys on this screen", keys(from)),
         ("Columns", Column::all().filter_map(meaning).collect()),
         ("Keys everywhere", keys(Scope::Everywhere)),
@@ -47,9 +55,18 @@ pub fn lines(snapshot: Option<&Snapshot>, from: Scope, width: usize) -> Vec<Line
     lines
 }
 
-pub fn footer(scope: Scope) -> Line<'static> {
+pub fn footer(scope: Scope, in_history: bool) -> Line<'static> {
+    let of_history = BINDINGS.iter().filter(|binding| in_history && binding.scopes == [Scope::History]);
+    let of_screen = keys::in_scope(scope).filter(|binding| {
+        !in_history
+            || !matches!(
+                binding.action,
+                Action::Pause | Action::Group | Action::Show(Page::Cpus | Page::Findings)
+            )
+    });
     Line::from_iter(
-        keys::in_scope(scope)
+        of_history
+            .chain(of_screen)
             .filter(|binding| {
                 !binding.hint.is_empty()
                     && (scope == Scope::Table

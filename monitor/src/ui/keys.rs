@@ -33,6 +33,9 @@ pub enum Action {
     Source,
     Hottest,
     FindNext,
+    Intervals(isize),
+    Minutes(i64),
+    JumpTo,
     Pause,
     Show(Page),
     Redraw,
@@ -56,6 +59,8 @@ pub enum Scope {
     Process,
     /// A function's code.
     Code,
+    /// Any screen, when it shows history.
+    History,
 }
 
 pub struct Binding {
@@ -83,9 +88,14 @@ const fn ctrl(letter: char) -> KeyCode {
 }
 
 pub const BINDINGS: &[Binding] = {
-    use Scope::{Code, Everywhere, Process, Table};
+    use Scope::{Code, Everywhere, History, Process, Table};
     &[
         bind(&[Everywhere], &[Char('?'), Char('h'), F(1)], Action::Show(Page::Help), "help", "this help"),
+        bind(&[History], &[Char('[')], Action::Intervals(-1), "", "the interval before"),
+        bind(&[History], &[Char(']')], Action::Intervals(1), "step", "the next interval"),
+        bind(&[History], &[Char('{')], Action::Minutes(-10), "", "ten minutes back"),
+        bind(&[History], &[Char('}')], Action::Minutes(10), "10 min", "ten minutes on"),
+        bind(&[History], &[Char('J')], Action::JumpTo, "jump", "jump to a time, such as 14:00 or 2h ago"),
         bind(
             &[Table],
             &[KeyCode::Enter],

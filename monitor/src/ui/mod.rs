@@ -31,8 +31,22 @@ use crate::{
 use app::{App, Effect};
 use terminal::Terminal;
 
-/// Runs until the user quits, the pipeline ends, or `count` snapshots have been shown.
-pub async fn run(mut pipeline: Pipeline, view: View, interval: Duration, count: Option<u64>) -> Result<()> {
+#[derive(Clone, Copy)]
+pub enum Source {
+    /// It ends after `count` snapshots.
+    Live {
+        interval: Duration,
+        count: Option<u64>,
+    },
+    History,
+}
+
+/// Runs until the user quits or the pipeline ends.
+pub async fn run(mut pipeline: Pipeline, view: View, source: Source) -> Result<()> {
+    let (interval, count) = match source {
+        Source::Live { interval, count } => (interval, count),
+        Source::History => Default::default(),
+    };
     use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
     // Signals that would otherwise end or stop us with the terminal still in raw mode.
     let mut signals = Vec::new();
@@ -41,7 +55,7 @@ pub async fn run(mut pipeline: Pipeline, view: View, interval: Duration, count: 
     }
     let mut terminal = Terminal::enter()?;
     let mut events = EventStream::new();
-    let mut app = App::new(view);
+    let mut app = App::new(view, matches!(source, Source::History));
     let mut profiling: Option<Profiling> = None;
     loop {
         terminal.draw(|frame| app.draw(frame))?;
@@ -55,13 +69,12 @@ pub async fn run(mut pipeline: Pipeline, view: View, interval: Duration, count: 
             arrived.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
         });
         let effect = tokio::select! {
-            snapshot = pipeline.next() => match snapshot? {
+            snapshot = pipeline.next(), if !app.has_ended => match snapshot? {
                 Some(snapshot) => {
                     app.take_snapshot(snapshot);
                     Effect::None
                 }
-                None => Effect::Quit,
-            },
+                None => app.end(), },
             Some(profile) = async { profiling.as_mut()?.next().await.transpose() } => {
                 app.take_profile(profile);
                 Effect::None
@@ -80,6 +93,7 @@ pub async fn run(mut pipeline: Pipeline, view: View, interval: Duration, count: 
             Effect::Profile(command) => {
                 profiling.iter().zip([command]).for_each(|(profiling, command)| profiling.send(command))
             }
+            Effect::Move(command) => pipeline.send(command),
             Effect::Redraw => terminal.repaint()?,
             Effect::Suspend => terminal.suspend()?,
             Effect::Quit => return Ok(()),

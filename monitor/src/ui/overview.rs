@@ -13,6 +13,9 @@ use crate::{
 };
 
 pub fn cpus(snapshot: &Snapshot, width: usize) -> Vec<Line<'static>> {
+    if snapshot.own.is_none() {
+        return vec!["History does not keep each CPU apart.".into()];
+    }
     let cell = |(column, text): (usize, &str)| match column {
         ..BAR => fit(text, 4, true) + " ",
         BAR => fit(text, 6, false) + " ",

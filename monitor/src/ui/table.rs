@@ -210,13 +210,17 @@ impl<'a> Grid<'a> {
             .filter(|(_, is_empty)| *is_empty)
             .take(2)
             .for_each(|(column, _)| drop_for(HOT_ROOM, column));
-        drop_for(HOT_ROOM / 2, Column::Dirty);
+        let is_flagged = rows.iter().any(|row| row.dirty_uppers.is_some());
+        if !is_flagged {
+            drop_for(HOT_ROOM / 2, Column::Dirty);
+        }
         empty
             .into_iter()
             .filter(|(_, is_empty)| *is_empty)
             .for_each(|(column, _)| drop_for(HOT_ROOM / 2, column));
         [Column::License, Column::Ghz].into_iter().for_each(|column| drop_for(HOT_ROOM / 3, column));
         for column in [
+            Column::Dirty,
             Column::User,
             Column::Share(Width::V128),
             Column::Share(Width::Kernel),

@@ -1,5 +1,6 @@
 //! Measures simdtop beside its peers, against its targets. docs/benchmarks.md has the methods.
 
+mod history;
 mod live;
 mod model;
 mod profile;
@@ -44,6 +45,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("model", model::run),
     ("profile of numpy", profile::numpy),
     ("profile of node", profile::node),
+    ("recorder", history::recorder),
+    ("synthetic history", history::synthetic),
 ];
 
 fn main() -> Result<ExitCode> {

@@ -12,6 +12,7 @@ tests![
     a_reused_pid_in_a_new_namespace,
     proc_from_an_outer_namespace,
     many_threads_that_switch_often,
+    a_process_that_exits_in_the_first_interval_keeps_its_names,
 ];
 
 /// The workload under another name.
@@ -126,4 +127,13 @@ fn many_threads_that_switch_often() -> Result<()> {
     let lines = watch.finish()?;
     ensure!(lines.iter().all(|line| line["lost"] == 0), "records were lost");
     Total::of_pid(&lines, truth["pid"].clone()).has_cpu_time(cpu_s(&truth))
+}
+
+fn a_process_that_exits_in_the_first_interval_keeps_its_names() -> Result<()> {
+    need_avx2()?;
+    let line =
+        shell("$workload mix v256_divide > /dev/null & sleep 0.1; $simdtop --json -d 30 -p $!").json()?;
+    let hot = &line["processes"][0]["hot"];
+    ensure!(hot["function"] == "v256_divide" && hot["instructions"][0]["mnemonic"] == "vdivpd", "{line}");
+    Ok(())
 }

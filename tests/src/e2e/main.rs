@@ -22,7 +22,9 @@ macro_rules! tests {
 
 mod batch;
 mod costs;
+mod engines;
 mod guest;
+mod history;
 mod identity;
 mod names;
 mod profile;
@@ -53,9 +55,10 @@ fn main() -> ExitCode {
         costs::TESTS,
         profile::TESTS,
         names::TESTS,
+        history::TESTS,
     ];
     if arguments.full {
-        suites.extend([real_programs::TESTS, real_profiles::TESTS]);
+        suites.extend([real_programs::TESTS, real_profiles::TESTS, engines::TESTS]);
     }
     if let Some(guest) = arguments.guest {
         suites = vec![guest.tests()];

@@ -184,6 +184,13 @@ fn a_command_keeps_its_output_and_status() -> Result<()> {
     );
     shell("$simdtop profile -- sh -c 'kill -SEGV $$'").fails_with(128 + 11)?;
     ensure!(simdtop("profile -- no-such-program").fails_with(127)?.contains("cannot start no-such-program"));
+    let folder = tempfile::tempdir()?;
+    ensure!(
+        shell("echo kept > old; $simdtop profile -o old typo 2> /dev/null || cat old")
+            .current_dir(&folder)
+            .text()?
+            == "kept\n"
+    );
     simdtop("profile -- /etc/passwd").fails_with(126)?;
     simdtop("profile --duration 0.2 -- sleep 100").text().map(drop)
 }
@@ -273,9 +280,10 @@ fn the_tabs_and_the_code_screen() -> Result<()> {
         terminal.wait_for(expected)?;
     }
     terminal.press("w")?;
-    terminal
-        .wait_until("only wide code", |screen| {
-            screen.contains("v256_divide") && !screen.contains("scalar_multiply")
-        })
-        .map(drop)
+    terminal.wait_until("only wide code", |screen| {
+        screen.contains("v256_divide") && !screen.contains("scalar_multiply")
+    })?;
+    drop(target);
+    ensure!(terminal.wait_for("ENDED")?.contains("v256_divide"), "the profile went with its process");
+    Ok(())
 }

@@ -46,7 +46,7 @@ fn license(process: &Process) -> String {
                     "{} ({}){}",
                     printable(&from.name),
                     from.pid,
-                    if from.on_sibling { " on the sibling" } else { "" }
+                    if from.on_sibling == Some(true) { " on the sibling" } else { "" }
                 )
             });
             format!(", {}% inherited from {from}", percent(Some(inherited.fraction)))

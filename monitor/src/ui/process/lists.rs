@@ -48,6 +48,15 @@ pub fn overview_head(process: Option<&Process>, snapshot: &Snapshot, width: u16)
     let grid = Grid::new(snapshot, &threads, view, width);
     let mut lines: Vec<_> =
         process.into_iter().flat_map(|process| costs::lines(process, width.into())).collect();
+    let recorded = process.iter().filter(|_| snapshot.own.is_none()).flat_map(|process| &process.hot);
+    lines.extend(recorded.map(|hot| {
+        let at = hot
+            .instructions
+            .first()
+            .map(|at| format!(", at {:x} {}", at.address, printable(&at.mnemonic)))
+            .unwrap_or_default();
+        Line::raw(format!("Hottest: {}{at}", crate::output::words::hot(hot)))
+    }));
     lines.extend(process.map(|_| grid.titles()));
     lines.extend(threads.iter().take(OVERVIEW_THREADS).map(|row| grid.line(row)));
     lines

@@ -1,0 +1,162 @@
+//! Sums history over a period. Whole hours come from the roll-ups, and only the edges from intervals.
+
+use anyhow::Result;
+use foldhash::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::{
+    columns::Counts,
+    reader::{Day, Period, count_columns, width_named},
+    writer::HOUR_MS,
+};
+use crate::isa::Width;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Dimension {
+    Program,
+    Host,
+    Unit,
+    Container,
+    User,
+    Cgroup,
+    /// Wide functions, by whole hours
+    Function,
+}
+
+type Name = Option<Arc<str>>;
+
+#[derive(Default)]
+pub struct Summary {
+    pub counts: Counts,
+    pub hosts: HashSet<Arc<str>>,
+    /// For each of [`Width::WIDE`], the start of the first hour that had any.
+    pub first_seen_ms: [Option<i64>; 3],
+    /// Wide milliseconds by object, function and width.
+    hot: HashMap<(Name, Name, Width), i64>,
+}
+
+impl Summary {
+    fn add(&mut self, host: &Arc<str>, hour_ms: i64, counts: &Counts) {
+        self.counts.add(counts);
+        self.hosts.insert(host.clone());
+        let usage = counts.usage();
+        for (first, _) in self
+            .first_seen_ms
+            .iter_mut()
+            .zip(Width::WIDE)
+            .filter(|(_, width)| usage.width_ns[*width as usize] > 0)
+        {
+            *first = Some(first.map_or(hour_ms, |first| first.min(hour_ms)));
+        }
+    }
+
+    /// The object and function with the most time at a width.
+    pub fn hottest(&self, width: Width) -> Option<(Option<&str>, Option<&str>)> {
+        let ((object, function, _), _) = self
+            .hot
+            .iter()
+            .filter(|((.., found), _)| *found == width)
+            .max_by_key(|&(key, wide_ms)| (wide_ms, key))?;
+        Some((object.as_deref(), function.as_deref()))
+    }
+}
+
+/// A summary for each combination of the dimensions' values. A function is two values: its name and its object.
+pub struct Ranking {
+    pub by: Vec<Dimension>,
+    pub period: Period,
+    pub rows: HashMap<Vec<Name>, Summary>,
+    pub intervals: u64,
+    pub lost: u64,
+}
+
+impl Ranking {
+    pub fn new(by: Vec<Dimension>, period: Period) -> Self {
+        Self { by, period, rows: HashMap::default(), intervals: 0, lost: 0 }
+    }
+
+    /// Adds all of a day or, if it turns out to be damaged, none of it.
+    pub fn add(&mut self, day: &Day) -> Result<()> {
+        let (database, Period { start, end }) = (&day.database, self.period.clone());
+        let host: Arc<str> = day.host.as_str().into();
+        let mut programs = database.prepare(
+            "SELECT id, program, unit, container, coalesce(user, uid || ''), cgroup FROM programs",
+        )?;
+        let programs = programs.query_map([], |row| {
+            Ok((row.get::<_, i64>(0)?, [row.get(1)?, row.get(2)?, row.get(3)?, row.get(4)?, row.get(5)?]))
+        })?;
+        let programs: HashMap<i64, [Name; 5]> = programs.collect::<Result<_, _>>()?;
+
+        let hours = (start.saturating_add(HOUR_MS - 1)).div_euclid(HOUR_MS) * HOUR_MS
+            ..end.div_euclid(HOUR_MS) * HOUR_MS;
+        let read = |sql: &str, period: Period| -> rusqlite::Result<Vec<(i64, i64, Counts)>> {
+            database
+                .prepare_cached(sql)?
+                .query_map([period.start, period.end], |row| {
+                    Ok((row.get(0)?, row.get(1)?, Counts::read(row, 2)?))
+                })?
+                .collect()
+        };
+        let mut sums = Vec::new();
+        if !self.by.contains(&Dimension::Function) {
+            let whole = format!(
+                "SELECT hour * 1000, program, {} FROM hourly WHERE hour >= ? / 1000 AND hour < ? / 1000",
+                count_columns(str::to_owned)
+            );
+            let edge = format!(
+                "SELECT min(time_ms), program, {} FROM intervals CROSS JOIN counts ON interval = intervals.id
+                 JOIN processes ON processes.id = process WHERE time_ms >= ? AND time_ms < ? GROUP BY program",
+                count_columns(|name| format!("sum({name})"))
+            );
+            let first_edge_end = hours.start.min(end);
+            sums = [
+                read(&edge, start..first_edge_end)?,
+                read(&whole, hours.clone())?,
+                read(&edge, hours.end.max(first_edge_end)..end)?,
+            ]
+            .concat();
+        }
+        let mut hot = database.prepare(
+            "SELECT hour * 1000, program, object, function, width, sum(wide_ms), sum(samples) FROM hourly_hot JOIN sites ON sites.id = site
+             WHERE hour > ? / 1000 - 3600 AND hour * 1000 < ? GROUP BY hour, program, object, function, width",
+        )?;
+        let hot = hot
+            .query_map([start, end], |row| <(i64, i64, Name, Name, String, i64, i64)>::try_from(row))?
+            .collect::<Result<Vec<_>, _>>()?;
+        let totals =
+            "SELECT count(*), coalesce(sum(lost), 0) FROM intervals WHERE time_ms >= ? AND time_ms < ?";
+        let (intervals, lost) =
+            database.query_row(totals, [start, end], |row| <(i64, i64)>::try_from(row))?;
+
+        (self.intervals, self.lost) =
+            (self.intervals + intervals as u64, self.lost.saturating_add(lost as u64));
+        let key = |program: i64, function: [&Name; 2]| -> Vec<Name> {
+            let names = programs.get(&program).cloned().unwrap_or_default();
+            let values = |dimension: &Dimension| match dimension {
+                Dimension::Host => vec![Some(host.clone())],
+                Dimension::Function => function.map(Clone::clone).into(),
+                Dimension::Program => vec![names[0].clone()],
+                other => vec![names[*other as usize - 1].clone()],
+            };
+            self.by.iter().flat_map(values).collect()
+        };
+        for (hour_ms, program, counts) in sums {
+            self.rows.entry(key(program, [&None; 2])).or_default().add(&host, hour_ms, &counts);
+        }
+        for (hour_ms, program, object, function, width, wide_ms, samples) in
+            hot.into_iter().filter(|_| intervals > 0)
+        {
+            let (key, width) = (key(program, [&function, &object]), width_named(&width));
+            if self.by.contains(&Dimension::Function) {
+                let mut counts = Counts::default();
+                counts.add_wide(width, wide_ms, samples);
+                self.rows.entry(key.clone()).or_default().add(&host, hour_ms, &counts);
+            }
+            if let Some(summary) = self.rows.get_mut(&key) {
+                let sum = summary.hot.entry((object, function, width)).or_default();
+                *sum = sum.saturating_add(wide_ms);
+            }
+        }
+        Ok(())
+    }
+}

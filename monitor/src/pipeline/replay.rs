@@ -1,0 +1,93 @@
+//! History as a source of snapshots, which moves only when told to.
+
+use anyhow::{Context, Result};
+use std::sync::Arc;
+
+use super::{Command, Link, Pipeline};
+use crate::{
+    history::{DayFile, Period},
+    model::Snapshot,
+};
+
+const TREND: u32 = 120;
+
+/// One host's intervals, in order of time.
+pub struct Timeline {
+    files: Vec<DayFile>,
+    /// The time, the file and the ID of each.
+    intervals: Vec<(i64, usize, i64)>,
+}
+
+impl Timeline {
+    /// `problem` is told of each file that cannot be read.
+    pub fn new(files: Vec<DayFile>, period: &Period, mut problem: impl FnMut(anyhow::Error)) -> Result<Self> {
+        let mut intervals = Vec::new();
+        for (index, file) in files.iter().enumerate().filter(|(_, file)| file.overlaps(period)) {
+            match file.read(|day| day.intervals(period)) {
+                Ok(found) => intervals.extend(found.into_iter().map(|(id, time_ms)| (time_ms, index, id))),
+                Err(error) => problem(error),
+            }
+        }
+        intervals.first().context("nothing was recorded in that period")?;
+        Ok(Self { files, intervals })
+    }
+
+    /// Gives every snapshot, until `each` fails.
+    pub fn for_each(
+        &self,
+        mut each: impl FnMut(&Snapshot) -> Result<()>,
+        mut problem: impl FnMut(anyhow::Error),
+    ) -> Result<()> {
+        for of_file in self.intervals.chunk_by(|a, b| a.1 == b.1) {
+            let all = |day: &crate::history::Day| {
+                of_file
+                    .iter()
+                    .map(|&(.., id)| day.snapshot(id).map(|snapshot| each(&snapshot)))
+                    .find(|result| !matches!(result, Ok(Ok(()))))
+                    .transpose()
+            };
+            match self.files[of_file[0].1].read(all) {
+                Ok(stopped) => stopped.transpose().map(drop)?,
+                Err(error) => problem(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn snapshot(&self, at: usize) -> Result<Snapshot> {
+        let (_, file, id) = self.intervals[at];
+        self.files[file].read(|day| Ok(Snapshot { trend: day.trend(id, TREND)?, ..day.snapshot(id)? }))
+    }
+
+    /// Starts at the first interval, or else at the last.
+    pub fn start(self, from_first: bool) -> Result<Pipeline> {
+        Link::spawn("simdtop-replay", async move |mut commands, snapshots| {
+            let last = self.intervals.len() - 1;
+            let nearest =
+                |time_ms: i64| self.intervals.partition_point(|(time, ..)| *time < time_ms).min(last);
+            let mut at = if from_first { 0 } else { last };
+            loop {
+                let snapshot = self.snapshot(at).unwrap_or_else(|error| {
+                    let mut empty = Snapshot {
+                        time: self.intervals[at].0 as f64 / 1e3,
+                        interval_s: 1.0,
+                        ..Snapshot::default()
+                    };
+                    empty.health.unreadable = Some(format!("{error:#}"));
+                    empty
+                });
+                drop(snapshots.send(Ok(Arc::new(snapshot))).await);
+                at = match commands.recv().await {
+                    Some(Command::Step(count)) => at.saturating_add_signed(count).min(last),
+                    // Past a gap in the recording too.
+                    Some(Command::Skip(milliseconds @ ..0)) => {
+                        nearest(self.intervals[at].0 + milliseconds).min(at.saturating_sub(1))
+                    }
+                    Some(Command::Skip(milliseconds)) => nearest(self.intervals[at].0 + milliseconds),
+                    Some(Command::Jump(time_ms)) => nearest(time_ms),
+                    Some(Command::Finish) | None => return Ok(()),
+                };
+            }
+        })
+    }
+}
