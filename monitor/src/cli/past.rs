@@ -2,7 +2,12 @@
 
 use anyhow::{Result, ensure};
 use jiff::{Timestamp, tz::TimeZone};
-use std::{cell::Cell, io::Write, path::PathBuf, process::ExitCode};
+use std::{
+    io::Write,
+    path::PathBuf,
+    process::ExitCode,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use crate::history::{Day, DayFile, Edge, Period, Shelf, parse_time};
 
@@ -24,7 +29,7 @@ pub struct Past {
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = |text: &str| time(text, Edge::End))]
     pub until: Option<i64>,
     #[arg(skip)]
-    had_problem: Cell<bool>,
+    had_problem: AtomicBool,
 }
 
 pub fn time(text: &str, edge: Edge) -> Result<i64> {
@@ -46,7 +51,7 @@ impl Past {
 
     /// Names a file that cannot be read. The rest go on.
     pub fn complain(&self, error: anyhow::Error) {
-        self.had_problem.set(true);
+        self.had_problem.store(true, Ordering::Relaxed);
         let _ = writeln!(
             std::io::stderr(),
             "simdtop: {}",
@@ -77,6 +82,6 @@ impl Past {
 
     /// An error, if any file was left out.
     pub fn status(&self) -> ExitCode {
-        ExitCode::from(if self.had_problem.get() { 2 } else { 0 })
+        ExitCode::from(if self.had_problem.load(Ordering::Relaxed) { 2 } else { 0 })
     }
 }

@@ -53,17 +53,14 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     arguments.csv |= ends_with(arguments.output.as_deref(), ".csv");
     let (past, period) = (&arguments.past, arguments.past.period()?);
     let shelf = past.shelf()?;
-    let rank = |period: Period| {
-        let mut ranking = Ranking::new(arguments.by.clone(), period.clone());
-        past.each_day(&shelf, &period, |_, day| ranking.add(day)).map(|()| ranking)
-    };
+    let rank =
+        |period: Period| Ranking::of(&shelf.files, &arguments.by, &period, |error| past.complain(error));
     let length = past.until.unwrap_or(jiff::Timestamp::now().as_millisecond()).saturating_sub(period.start);
     let earlier = arguments
         .compare
         .map(|start| start.unwrap_or(period.start - length))
-        .map(|start| rank(start..start + length))
-        .transpose()?;
-    let now = rank(period)?;
+        .map(|start| rank(start..start + length));
+    let now = rank(period);
     let mut report = Report::new(&now, earlier.as_ref(), arguments.width);
     let mut out = open_report(arguments.output.as_deref(), false)?;
     if arguments.json || arguments.csv {

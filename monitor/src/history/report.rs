@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
+use rayon::prelude::*;
 use std::sync::Arc;
 
 use super::{
     columns::Counts,
+    files::DayFile,
     reader::{Day, Period, count_columns, width_named},
     writer::HOUR_MS,
 };
@@ -50,6 +52,22 @@ impl Summary {
         }
     }
 
+    fn merge(&mut self, other: Self) {
+        self.counts.add(&other.counts);
+        self.hosts.extend(other.hosts);
+        for (first, other) in self.first_seen_ms.iter_mut().zip(other.first_seen_ms) {
+            *first = first.iter().copied().chain(other).min();
+        }
+        for (site, wide_ms) in other.hot {
+            self.add_hot(site, wide_ms);
+        }
+    }
+
+    fn add_hot(&mut self, site: (Name, Name, Width), wide_ms: i64) {
+        let sum = self.hot.entry(site).or_default();
+        *sum = sum.saturating_add(wide_ms);
+    }
+
     /// The object and function with the most time at a width.
     pub fn hottest(&self, width: Width) -> Option<(Option<&str>, Option<&str>)> {
         let ((object, function, _), _) = self
@@ -71,12 +89,36 @@ pub struct Ranking {
 }
 
 impl Ranking {
-    pub fn new(by: Vec<Dimension>, period: Period) -> Self {
+    fn new(by: Vec<Dimension>, period: Period) -> Self {
         Self { by, period, rows: HashMap::default(), intervals: 0, lost: 0 }
     }
 
+    /// Reads files on every core. One that cannot be read is left out, and its error is passed on.
+    pub fn of(
+        files: &[DayFile],
+        by: &[Dimension],
+        period: &Period,
+        complain: impl Fn(anyhow::Error) + Sync,
+    ) -> Self {
+        let empty = || Self::new(by.to_vec(), period.clone());
+        let add = |mut ranking: Self, file: &DayFile| {
+            file.read(|day| ranking.add(day)).unwrap_or_else(&complain);
+            ranking
+        };
+        files.par_iter().filter(|file| file.overlaps(period)).fold(empty, add).reduce(empty, Self::merge)
+    }
+
+    fn merge(mut self, other: Self) -> Self {
+        (self.intervals, self.lost) =
+            (self.intervals + other.intervals, self.lost.saturating_add(other.lost));
+        for (key, summary) in other.rows {
+            self.rows.entry(key).or_default().merge(summary);
+        }
+        self
+    }
+
     /// Adds all of a day or, if it turns out to be damaged, none of it.
-    pub fn add(&mut self, day: &Day) -> Result<()> {
+    fn add(&mut self, day: &Day) -> Result<()> {
         let (database, Period { start, end }) = (&day.database, self.period.clone());
         let host: Arc<str> = day.host.as_str().into();
         let mut programs = database.prepare(
@@ -153,8 +195,7 @@ impl Ranking {
                 self.rows.entry(key.clone()).or_default().add(&host, hour_ms, &counts);
             }
             if let Some(summary) = self.rows.get_mut(&key) {
-                let sum = summary.hot.entry((object, function, width)).or_default();
-                *sum = sum.saturating_add(wide_ms);
+                summary.add_hot((object, function, width), wide_ms);
             }
         }
         Ok(())

@@ -47,12 +47,8 @@ fn record(folder: &Path, times_ms: impl IntoIterator<Item = i64>) -> Writer {
 }
 
 fn cpu_s(folder: &Path, by: Dimension, period: Period) -> f64 {
-    let mut ranking = Ranking::new(vec![by], period);
-    Shelf::find(&[folder.into()], &[])
-        .unwrap()
-        .files
-        .iter()
-        .for_each(|file| file.read(|day| ranking.add(day)).unwrap());
+    let files = Shelf::find(&[folder.into()], &[]).unwrap().files;
+    let ranking = Ranking::of(&files, &[by], &period, |error| panic!("{error:#}"));
     ranking.rows.values().map(|summary| summary.counts.usage().cpu_s()).sum()
 }
 
