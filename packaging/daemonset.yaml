@@ -50,6 +50,7 @@ spec:
               type: Unconfined
             capabilities:
               drop: [ALL]
+              # Nodes with a Debian or Ubuntu kernel also need SYS_ADMIN, unless perf_event_paranoid is 2.
               add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH]
           volumeMounts:
             - name: history
