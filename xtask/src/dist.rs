@@ -76,9 +76,9 @@ fn deb(sh: &Shell, dist: &Path, root: &Path) -> Result<PathBuf> {
     sh.write_file(root.join("DEBIAN/conffiles"), format!("{SETTINGS}\n"))?;
     sh.copy_file("packaging/after-install", root.join("DEBIAN/postinst"))?;
     sh.copy_file("packaging/before-remove", root.join("DEBIAN/prerm"))?;
-        let drop_in = root.join("usr/lib/systemd/system/simdtop.service.d/debian-kernel.conf");
+    let drop_in = root.join("usr/lib/systemd/system/simdtop.service.d/debian-kernel.conf");
     cmd!(sh, "install -D -m 644 packaging/debian-kernel.conf {drop_in}").quiet().run()?;
-let deb = dist.join(format!("simdtop_{VERSION}_amd64.deb"));
+    let deb = dist.join(format!("simdtop_{VERSION}_amd64.deb"));
     cmd!(sh, "dpkg-deb --root-owner-group -Zgzip --build {root} {deb}").quiet().run()?;
     Ok(deb)
 }
