@@ -6,7 +6,7 @@ use aya_ebpf::{
     programs::{BtfTracePointContext, RawTracePointContext},
 };
 use core::sync::atomic::{Ordering, compiler_fence};
-use simdtop_ebpf::{Cpu, CpuTotals, Slot, Totals, kind};
+use simdtop_ebpf::{Cpu, Slot, Totals, kind};
 
 use crate::{
     counters, rings, table,
@@ -142,7 +142,7 @@ pub fn flush(ctx: RawTracePointContext) -> i32 {
     let Some(cpu) = this_cpu() else { return 0 };
     exclusively(cpu, |cpu| {
         charge(cpu, Thread::current(), false, true);
-        cpu.flushed = core::mem::replace(&mut cpu.used, CpuTotals::default());
+        cpu.flushed = core::mem::take(&mut cpu.used);
         cpu.half = ctx.arg::<u64>(0) as u32;
         cpu.watched = 1;
         cpu.flushed_ns = now_ns();

@@ -31,7 +31,7 @@ pub fn read(event: u32) -> Option<u64> {
     // mixes errors with values, which only matters for counts near 2^64.
     // SAFETY: the map is a perf event array.
     let value = unsafe {
-        bpf_perf_event_read(core::ptr::from_ref(array(event)?).cast_mut().cast(), BPF_F_CURRENT_CPU as u64)
+        bpf_perf_event_read(core::ptr::from_ref(array(event)?).cast_mut().cast(), BPF_F_CURRENT_CPU)
     };
     (value as i64 >= 0).then_some(value)
 }
