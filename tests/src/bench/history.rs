@@ -23,7 +23,8 @@ pub fn recorder(results: &mut Results) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let start =
         || simdtop("record --listen 0 --dir").arg(folder.path()).stderr(std::process::Stdio::null()).start();
-    results.at_most("time that a busy loop loses", added_by(7, start, interrupted_percent)?, 0.1, "%");
+    // One round is good to about 0.2%, so resolving the target takes many.
+    results.at_most("time that a busy loop loses", added_by(41, start, interrupted_percent)?, 0.1, "%");
     let _wide = workload("mix --seconds 600 v256_multiply scalar_float").start()?;
     let _interpreter = command("python3", "-c")
         .arg("import json\nwhile True: json.loads(json.dumps(list(range(1000))))")
