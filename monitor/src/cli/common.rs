@@ -154,6 +154,29 @@ pub fn ends_with(output: Option<&Path>, ending: &str) -> bool {
     output.is_some_and(|path| path.to_string_lossy().to_lowercase().ends_with(ending))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Text,
+    Json,
+    Csv,
+}
+
+/// The endings that suit output with a JSON value on each line.
+pub const JSON_LINES: &[&str] = &[".json", ".jsonl"];
+
+impl Format {
+    /// A flag decides; without one, the ending of the name given to `-o` does.
+    pub fn choose(json: bool, csv: bool, output: Option<&Path>, json_endings: &[&str]) -> Self {
+        if json || !csv && json_endings.iter().any(|ending| ends_with(output, ending)) {
+            Self::Json
+        } else if csv || ends_with(output, ".csv") {
+            Self::Csv
+        } else {
+            Self::Text
+        }
+    }
+}
+
 /// The file; or else stdout, unless a command that we start has that.
 pub fn open_report(path: Option<&Path>, launches: bool) -> Result<BufWriter<Box<dyn Write>>> {
     Ok(BufWriter::new(match path {

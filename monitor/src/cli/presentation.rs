@@ -7,7 +7,7 @@ use std::{
     path::PathBuf,
 };
 
-use super::common::{ends_with, open_report};
+use super::common::{Format, JSON_LINES, open_report};
 use crate::{
     model::{Grouping, Snapshot},
     output::{
@@ -66,16 +66,16 @@ impl Presentation {
 
     pub fn printer(&self) -> Result<impl FnMut(&Snapshot) -> Result<()>> {
         let (mut out, mut is_first) = (open_report(self.output.as_deref(), false)?, true);
+        // -b asks for text, whatever the file is called.
+        let name = self.output.as_deref().filter(|_| !self.batch);
+        let format = Format::choose(self.json, self.csv, name, JSON_LINES);
         Ok(move |snapshot: &Snapshot| {
-            let asks_for = |flag: bool, ending| {
-                flag || !(self.batch || self.json || self.csv) && ends_with(self.output.as_deref(), ending)
-            };
-            let written = if asks_for(self.json, ".json") || asks_for(false, ".jsonl") {
-                output::json::write(&mut out, snapshot, self.view())
-            } else if asks_for(self.csv, ".csv") {
-                output::csv::write(&mut out, snapshot, self.view(), std::mem::take(&mut is_first))
-            } else {
-                output::text::write(&mut out, snapshot, self.view(), self.per_cpu)
+            let written = match format {
+                Format::Json => output::json::write(&mut out, snapshot, self.view()),
+                Format::Csv => {
+                    output::csv::write(&mut out, snapshot, self.view(), std::mem::take(&mut is_first))
+                }
+                Format::Text => output::text::write(&mut out, snapshot, self.view(), self.per_cpu),
             };
             written.and_then(|()| out.flush()).context("cannot write the output")
         })

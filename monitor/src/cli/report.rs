@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use super::{
-    common::{ends_with, open_report},
+    common::{Format, open_report},
     past::{Past, time},
 };
 use crate::{
@@ -48,9 +48,8 @@ fn wide_width(text: &str) -> Result<Width> {
     Width::WIDE.into_iter().find(is_it).context("give v256, v512 or amx")
 }
 
-pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
-    arguments.json |= !arguments.csv && ends_with(arguments.output.as_deref(), ".json");
-    arguments.csv |= ends_with(arguments.output.as_deref(), ".csv");
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let format = Format::choose(arguments.json, arguments.csv, arguments.output.as_deref(), &[".json"]);
     let (past, period) = (&arguments.past, arguments.past.period()?);
     let shelf = past.shelf()?;
     let rank =
@@ -63,13 +62,13 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     let now = rank(period);
     let mut report = Report::new(&now, earlier.as_ref(), arguments.width);
     let mut out = open_report(arguments.output.as_deref(), false)?;
-    if arguments.json || arguments.csv {
+    if format != Format::Text {
         report.rows.truncate(arguments.count.unwrap_or(usize::MAX));
     }
-    match arguments {
-        Arguments { json: true, .. } => report.write_json(&mut out),
-        Arguments { csv: true, .. } => report.write_csv(&mut out),
-        _ => report.write_text(&mut out, arguments.count.unwrap_or(40)),
+    match format {
+        Format::Json => report.write_json(&mut out),
+        Format::Csv => report.write_csv(&mut out),
+        Format::Text => report.write_text(&mut out, arguments.count.unwrap_or(40)),
     }
     .and_then(|()| out.flush())
     .context("cannot write the report")?;
