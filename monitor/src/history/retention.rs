@@ -57,7 +57,7 @@ impl Retention {
         let mut deleted = Vec::new();
         for file in closed {
             let size = file.bytes();
-            if (bytes > self.max_bytes || (file.day + 1) * DAY_MS <= oldest_ms)
+            if (bytes > self.max_bytes || file.period().end <= oldest_ms)
                 && fs::remove_file(&file.path).is_ok()
             {
                 ["-wal", "-shm"].iter().for_each(|ending| drop(fs::remove_file(file.beside(ending))));

@@ -75,10 +75,10 @@ pub struct Recorder {
 impl Recorder {
     pub async fn run(mut self, mut pipeline: Pipeline) -> Result<()> {
         let mut novelty = Novelty::new(self.store.earlier_findings());
-        let mut metrics = Metrics::new()?;
+        let mut metrics = None;
         if let Some(listener) = self.listener.take() {
             log(format_args!("serving metrics at http://{}/metrics", listener.local_addr()?));
-            http::serve(listener, metrics.registry())?;
+            http::serve(listener, metrics.insert(Metrics::new()?).registry())?;
         }
         let shipper = self.json.then(Shipper::start).transpose()?;
         let notify = |state| drop(sd_notify::notify(&[state]));
@@ -98,7 +98,9 @@ impl Recorder {
                 findings.iter().for_each(|finding| log(&finding.text));
                 self.store.save(Record::new(&snapshot, findings));
                 let is_dropped = shipper.as_ref().is_some_and(|shipper| !shipper.send(&snapshot));
-                metrics.add(&snapshot, &self.store, is_dropped);
+                if let Some(metrics) = &mut metrics {
+                    metrics.add(&snapshot, &self.store, is_dropped);
+                }
             }
             // Alive means that snapshots still come.
             if watchdog.is_some() && last_snapshot.elapsed() < self.interval * 3 {
