@@ -11,10 +11,14 @@ pub mod process;
 
 pub mod image;
 
+pub mod code;
 pub mod model;
 
 pub mod capture;
 pub mod history;
+pub mod scan;
+
+pub mod explain;
 
 pub mod pipeline;
 

@@ -153,6 +153,33 @@ impl Drop for Running {
     }
 }
 
+/// A folder for a test's files, removed when it is dropped.
+pub struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    pub fn new() -> Result<Self> {
+        Ok(Self(tempfile::tempdir()?))
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// As [`shell`], in this folder, and `$programs` holds the sources of the test programs.
+    pub fn shell(&self, script: &str) -> Command {
+        let mut shell = shell(script);
+        shell.current_dir(&self.0).env("programs", source("tests/programs"));
+        shell
+    }
+
+    /// The folder after a script has run in it.
+    pub fn with(script: &str) -> Result<Self> {
+        let scratch = Self::new()?;
+        scratch.shell(script).text()?;
+        Ok(scratch)
+    }
+}
+
 /// The test kernels as a shared library.
 pub fn build_kernel_library(output: &Path) -> Result<()> {
     crate::need_program("cc")?;

@@ -60,7 +60,7 @@ fn main() -> Result<()> {
         Chore::Lint => lint(sh),
         Chore::BuildEbpf { check } => ebpf::build(sh, check),
         Chore::Bench { filter } => {
-            tools::for_full_tests(sh)?;
+            tools::for_benchmarks(sh)?;
             run_suite(sh, "bench", filter.into_iter().collect())
         }
     }
@@ -110,6 +110,17 @@ fn lint(sh: &Shell) -> Result<()> {
     tools::unless_present(sh, "javac", "default-jdk-headless")?;
     let classes = tools::target_dir(sh).join("java");
     cmd!(sh, "javac -Xlint:all -Werror -d {classes} tests/programs/VectorLoop.java").run()?;
+    let programs = sh.read_dir("tests/programs")?;
+    let with_ending = |ending: &'static str| {
+        programs.iter().filter(move |path| path.extension().is_some_and(|found| found == ending))
+    };
+    let c_family = with_ending("c").chain(with_ending("cc"));
+    tools::for_tests(sh)?;
+    cmd!(sh, "gcc -fsyntax-only -Wall -Wextra -Werror {c_family...}").run()?;
+    tools::unless_present(sh, "go", "golang-go")?;
+    for program in with_ending("go") {
+        cmd!(sh, "go vet {program}").run()?;
+    }
     cmd!(sh, "yamllint --strict packaging").run()?;
     Ok(cmd!(
         sh,

@@ -83,10 +83,11 @@ pub fn unless_present(sh: &Shell, program: &str, package: &str) -> Result<()> {
 }
 
 pub fn for_tests(sh: &Shell) -> Result<()> {
-    apt(sh, &["binutils", "gcc", "libc6-dev", "tmux", "util-linux", "xz-utils"])
+    apt(sh, &["binutils", "g++", "gcc", "libc6-dev", "tmux", "util-linux", "xz-utils"])
 }
 
 pub fn for_full_tests(sh: &Shell) -> Result<()> {
+    apt(sh, &["bpftrace", "clang", "gdb", "libllvm15", "libpython3.11-testsuite", "qemu-user", "valgrind"])?;
     apt(sh, &["chromium", "linux-perf", "openssl", "prometheus", "python3-venv", "time", "x264"])?;
     for (program, package) in [("go", "golang-go"), ("java", "default-jdk-headless"), ("node", "nodejs")] {
         unless_present(sh, program, package)?;
@@ -96,4 +97,10 @@ pub fn for_full_tests(sh: &Shell) -> Result<()> {
         cmd!(sh, "python3 -m venv {python}").run()?;
     }
     Ok(cmd!(sh, "{python}/bin/pip install --quiet duckdb numpy").run()?)
+}
+
+pub fn for_benchmarks(sh: &Shell) -> Result<()> {
+    for_full_tests(sh)?;
+    let cache = cache_dir()?;
+    Ok(cmd!(sh, "cargo install --quiet --root {cache} bin-cpuflags-x86@1.0.10").run()?)
 }

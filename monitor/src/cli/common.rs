@@ -3,14 +3,15 @@
 use anyhow::{Context, Result, ensure};
 use std::{
     fs::File,
-    io::{self, BufWriter, Write},
+    io::{self, BufWriter, Read, Write},
     path::Path,
     time::Duration,
 };
 
 use crate::{
     capture::{Counters, MAX_RATE_HZ},
-    host::cpu::CpuSet,
+    host::cpu::{CpuSet, native},
+    isa::{Class, Cpu},
     pipeline::{LIVE_RATE_HZ, Options, Selection},
     process::{Cgroups, Target, find_user},
 };
@@ -56,6 +57,45 @@ pub fn find_targets(pids: &[Pids]) -> Result<Vec<Target>> {
     targets.sort_by_key(|target| target.pid);
     targets.dedup_by_key(|target| target.pid);
     Ok(targets)
+}
+
+/// Text as people save it: Windows editors and PowerShell write UTF-16.
+pub fn read_text(source: impl Read) -> Result<String> {
+    const LIMIT: usize = 64 << 20;
+    let mut bytes = Vec::new();
+    source.take(LIMIT as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() <= LIMIT,
+        "the text is over the limit of {} MiB: give only the part that matters",
+        LIMIT >> 20
+    );
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// A CPU by its name, `native`, or a saved /proc/cpuinfo.
+pub fn cpu(text: &str) -> Result<Cpu> {
+    match Cpu::named(text) {
+        Some(cpu) => Ok(cpu),
+        None if text.trim().eq_ignore_ascii_case("native") => native().context("cannot read /proc/cpuinfo"),
+        None => {
+            let names = || {
+                format!(
+                    "it is no file, and no CPU that simdtop knows: {}",
+                    Cpu::names().collect::<Vec<_>>().join(" ")
+                )
+            };
+            let saved = read_text(std::fs::File::open(text).ok().with_context(names)?)?;
+            Cpu::from_cpuinfo(text, &saved)
+                .context("it has no `flags` line of an x86-64 CPU: save it with `cat /proc/cpuinfo > FILE`")
+        }
+    }
+}
+
+pub fn class(text: &str) -> Result<Class> {
+    match text.trim().split_once(':').filter(|(word, _)| word.eq_ignore_ascii_case("beyond")) {
+        Some((_, name)) => cpu(name).map(Class::beyond),
+        None => text.parse().map_err(anyhow::Error::msg),
+    }
 }
 
 pub fn rate() -> clap::builder::RangedI64ValueParser<u32> {

@@ -2,6 +2,7 @@
 
 mod common;
 mod doctor;
+mod explain;
 mod export;
 mod generate;
 mod interrupt;
@@ -11,6 +12,7 @@ mod profile;
 mod record;
 mod replay;
 mod report;
+mod scan;
 mod self_test;
 mod subject;
 mod top;
@@ -36,6 +38,10 @@ struct Cli {
 enum Command {
     /// Profile a program, down to the guilty instruction and its callers
     Profile(profile::Arguments),
+    /// List the features that files or processes use, and say whether they will run on a CPU
+    Scan(scan::Arguments),
+    /// Say why a program died of an illegal instruction, from its crash message or core file
+    Explain(explain::Arguments),
     /// Keep history, unattended, and serve Prometheus metrics
     Record(record::Arguments),
     /// Open the live view on history
@@ -57,6 +63,8 @@ pub fn main() -> ExitCode {
     let result = match cli.command {
         None => top::run(cli.top),
         Some(Command::Profile(arguments)) => profile::run(arguments),
+        Some(Command::Scan(arguments)) => scan::run(arguments),
+        Some(Command::Explain(arguments)) => explain::run(arguments),
         Some(Command::Record(arguments)) => record::run(arguments),
         Some(Command::Replay(arguments)) => replay::run(arguments),
         Some(Command::Report(arguments)) => report::run(arguments),

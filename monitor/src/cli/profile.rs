@@ -30,7 +30,7 @@ pub struct Arguments {
     #[arg(short, long)]
     event: Option<NamedEvent>,
     /// The instructions that can cause the event; functions without any are marked as misattributed
-    #[arg(long, value_name = "CLASS", requires = "event")]
+    #[arg(long, value_name = "CLASS", value_parser = super::common::class, requires = "event")]
     expect: Option<Class>,
     /// Samples a second in each thread; the nearest prime is used [default: 997, less on large hosts]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = rate())]

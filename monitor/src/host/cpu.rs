@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::isa::Width;
+use crate::isa::{Cpu, Width};
 
 /// The kernel's own limit.
 const MAX_CPUS: u32 = 8192;
@@ -20,6 +20,11 @@ pub fn model_name() -> String {
         (0x8000_0002..=0x8000_0004).map(__cpuid).flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
     let bytes: Vec<u8> = words.flat_map(u32::to_le_bytes).take_while(|&byte| byte != 0).collect();
     String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// What the kernel lets programs use here.
+pub fn native() -> Option<Cpu> {
+    Cpu::from_cpuinfo("native", &super::setting("/proc/cpuinfo")?)
 }
 
 /// The widest code that this CPU and kernel can run.

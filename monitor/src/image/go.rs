@@ -20,13 +20,13 @@ fn number(bytes: &[u8], at: usize, size: usize) -> Option<u64> {
 }
 
 impl<'a> GoTable<'a> {
-    pub fn of(elf: &Elf<'a>) -> Option<Self> {
+    pub(super) fn of(elf: &Elf<'a>) -> Option<Self> {
         let section =
             [".gopclntab", ".data.rel.ro.gopclntab"].iter().find_map(|name| elf.section_by_name(name))?;
         Self::parse(section.data().ok()?, elf.section_by_name(".text")?.address())
     }
 
-    fn parse(table: &'a [u8], text_section: u64) -> Option<Self> {
+    pub fn parse(table: &'a [u8], text_section: u64) -> Option<Self> {
         let pointer_size = usize::from(*table.get(7).filter(|&&size| size == 4 || size == 8)?);
         let word = |index: usize| number(table, 8 + index * pointer_size, pointer_size);
         let part = |index| table.get(word(index)? as usize..);
@@ -53,6 +53,10 @@ impl<'a> GoTable<'a> {
         let start =
             |function: usize| Some(ElfAddress(self.text.wrapping_add(self.field(function.checked_mul(2)?)?)));
         Some(start(function)?..start(function + 1)?)
+    }
+
+    pub fn all_bounds(&self) -> impl Iterator<Item = Range<ElfAddress>> {
+        (0..self.count).map_while(|function| self.bounds(function))
     }
 
     pub fn function_at(&self, address: ElfAddress) -> Option<(&'a [u8], Range<ElfAddress>)> {

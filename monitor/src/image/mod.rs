@@ -9,6 +9,7 @@ mod go;
 mod kernel;
 mod lines;
 mod mapping;
+mod on_disk;
 mod perf_map;
 mod places;
 mod rule;
@@ -17,11 +18,13 @@ mod symbols;
 mod unwind_table;
 mod unwinder;
 
+pub use go::GoTable;
 pub use lines::SourceLine;
 pub use mapping::{Backing, Change, FileId, Mapping, MappingEvent};
+pub use on_disk::{functions_in, source_lines_in};
 pub use places::{KERNEL, MayRead, Moment, Place, Places, Site};
 pub use rule::StackCopy;
-pub use symbols::Function;
+pub use symbols::{Function, demangle};
 pub use unwinder::{Unwinder, Unwound};
 
 /// An address as the ELF file states it, and as `objdump -d` shows it.

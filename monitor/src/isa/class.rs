@@ -3,13 +3,14 @@
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 use std::{ops::RangeInclusive, str::FromStr};
 
-use super::{Features, Width, mnemonic_name, operand_width};
+use super::{Cpu, Features, Width, mnemonic_name, operand_width};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Test {
     Width(RangeInclusive<Width>),
     Feature(Features),
     Mnemonic(Mnemonic),
+    Beyond(Cpu),
     Memory,
     Branch,
     Divide,
@@ -26,11 +27,21 @@ impl Class {
         &self.name
     }
 
+    pub fn beyond(cpu: Cpu) -> Self {
+        Self { name: format!("beyond:{}", cpu.name), test: Test::Beyond(cpu) }
+    }
+
+    /// The CPU of `beyond:CPU`.
+    pub fn cpu(&self) -> Option<&Cpu> {
+        if let Test::Beyond(cpu) = &self.test { Some(cpu) } else { None }
+    }
+
     pub fn holds(&self, instruction: &Instruction) -> bool {
         match &self.test {
             Test::Width(widths) => widths.contains(&operand_width(instruction)),
             Test::Feature(feature) => Features::of(instruction).intersects(*feature),
             Test::Mnemonic(mnemonic) => instruction.mnemonic() == *mnemonic,
+            Test::Beyond(cpu) => !cpu.has(Features::to_run(instruction)),
             Test::Memory => {
                 let has_operand = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
                 has_operand && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)
@@ -65,7 +76,7 @@ impl FromStr for Class {
             _ => Features::named(&name)
                 .map(Test::Feature)
                 .or_else(|| Mnemonic::values().skip(1).find(|&mnemonic| mnemonic_name(mnemonic) == name).map(Test::Mnemonic))
-                .ok_or("give a width (v256, or v256+ for wider too), a feature (avx512f, fma4, x87) or a mnemonic (vdivpd)")?,
+                .ok_or("give a width (v256, or v256+ for wider too), a feature (avx512f, fma4, x87), a mnemonic (vdivpd) or beyond:CPU")?,
         };
         Ok(Self { name, test })
     }

@@ -1,6 +1,6 @@
 //! The CPU features that instructions need, spelled as /proc/cpuinfo spells them.
 
-use iced_x86::{CodeSize, CpuidFeature, Instruction, Mnemonic};
+use iced_x86::{Code, CodeSize, CpuidFeature, Instruction, Mnemonic};
 use std::{fmt, ops, sync::LazyLock};
 
 macro_rules! features {
@@ -37,12 +37,19 @@ features! {
 
 const _: () = assert!(TABLE.len() <= 128);
 
-/// What each of the decoder's features needs. Hints that old CPUs run as no-ops need nothing.
+/// What each instruction form needs. Hints that old CPUs run as no-ops need nothing.
 static NEEDS: LazyLock<Vec<Features>> = LazyLock::new(|| {
     let position = |feature| TABLE.iter().position(|(.., iced)| iced.contains(&feature));
-    CpuidFeature::values()
+    let ours: Vec<_> = CpuidFeature::values()
         .map(|feature| position(feature).map_or(Features::NONE, |index| Features(1 << index)))
-        .collect()
+        .collect();
+    let needs = |code: Code| match code.mnemonic() {
+        Mnemonic::Lahf | Mnemonic::Sahf => Features::listed("lahf_lm"),
+        // Without a shadow stack this one is a no-op, and that is how programs ask whether they have one.
+        Mnemonic::Rdsspd | Mnemonic::Rdsspq => Features::NONE,
+        _ => code.cpuid_features().iter().map(|&feature| ours[feature as usize]).collect(),
+    };
+    Code::values().map(needs).collect()
 });
 
 /// A set of features.
@@ -58,17 +65,24 @@ impl Features {
     pub const NONE: Self = Self(0);
 
     pub fn of(instruction: &Instruction) -> Self {
-        static LAHF: LazyLock<Features> = LazyLock::new(|| Features::named("lahf_lm").unwrap_or_default());
-        if matches!(instruction.mnemonic(), Mnemonic::Lahf | Mnemonic::Sahf)
-            && instruction.code_size() == CodeSize::Code64
-        {
-            return *LAHF;
-        }
-        // Without a shadow stack this one is a no-op, and that is how programs ask whether they have one.
-        if matches!(instruction.mnemonic(), Mnemonic::Rdsspd | Mnemonic::Rdsspq) {
-            return Self::NONE;
-        }
-        instruction.cpuid_features().iter().map(|&feature| NEEDS[feature as usize]).collect()
+        let is_old_lahf = matches!(instruction.mnemonic(), Mnemonic::Lahf | Mnemonic::Sahf)
+            && instruction.code_size() != CodeSize::Code64;
+        if is_old_lahf { Self::NONE } else { Self::needed_by(instruction.code()) }
+    }
+
+    /// In 64-bit code.
+    pub(super) fn needed_by(code: Code) -> Self {
+        NEEDS[code as usize]
+    }
+
+    /// What a CPU must have to run it. Compilers use `tzcnt` where an old CPU's `bsf` does as well.
+    pub fn to_run(instruction: &Instruction) -> Self {
+        if instruction.mnemonic() == Mnemonic::Tzcnt { Self::NONE } else { Self::of(instruction) }
+    }
+
+    /// Names apart by white space. Those that no instruction needs are left out.
+    pub fn listed(names: &str) -> Self {
+        names.split_whitespace().filter_map(Self::named).collect()
     }
 
     /// One feature, by the kernel's name for it or a compiler's.
@@ -114,6 +128,14 @@ impl ops::BitOr for Features {
 impl ops::BitOrAssign for Features {
     fn bitor_assign(&mut self, other: Self) {
         self.0 |= other.0;
+    }
+}
+
+impl ops::BitAnd for Features {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
     }
 }
 

@@ -2,21 +2,27 @@
 
 mod class;
 mod features;
+mod fragment;
 mod frame;
 mod listing;
 mod shape;
+mod skim;
+mod target;
 mod text;
 mod width;
 mod window;
 
 pub use class::Class;
 pub use features::Features;
+pub use fragment::Fragment;
 pub use frame::{CALLEE_SAVED, Frame, RBP, RSP, frames};
 pub use iced_x86::{Instruction, Mnemonic};
-pub use listing::{Listing, split_functions};
+pub use listing::{Listing, decoder, split_functions};
 pub use shape::{Reading, Shape};
+pub use skim::skim;
+pub use target::Cpu;
 pub use text::{Printer, Syntax, mnemonic_name};
 pub use width::{Width, Work, block_work, instruction_work, operand_width};
 #[cfg(test)]
 pub(crate) use window::tests::hex;
-pub use window::{Mode, REACH, Window, jump_target};
+pub use window::{Mode, REACH, Window, jump_target, stops};

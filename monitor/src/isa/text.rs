@@ -35,6 +35,17 @@ impl Printer {
         Self(formatter)
     }
 
+    pub(super) fn operands(&mut self, instruction: &Instruction) -> Vec<String> {
+        let count = self.0.operand_count(instruction);
+        let operand = |index| {
+            let mut text = String::new();
+            // The index is within the count.
+            let _ = self.0.format_operand(instruction, &mut text, index);
+            text
+        };
+        (0..count).map(operand).collect()
+    }
+
     pub fn print(&mut self, instruction: &Instruction) -> String {
         let mut text = String::new();
         self.0.format(instruction, &mut text);

@@ -93,6 +93,10 @@ fn traits_of(instruction: &Instruction) -> Traits {
     TRAITS.get(instruction.mnemonic() as usize).copied().unwrap_or_default()
 }
 
+pub(super) fn works_on_one_element(mnemonic: Mnemonic) -> bool {
+    TRAITS[mnemonic as usize].one_element
+}
+
 fn register_width(register: Register) -> Width {
     match register {
         _ if register.is_xmm() => Width::V128,

@@ -127,7 +127,7 @@ pub(super) fn backward_target(instruction: &Instruction) -> Option<u64> {
 }
 
 /// Execution cannot fall past this instruction.
-pub(super) fn stops(instruction: &Instruction) -> bool {
+pub fn stops(instruction: &Instruction) -> bool {
     use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
     matches!(instruction.flow_control(), UnconditionalBranch | IndirectBranch | Return | Exception)
         || instruction.code() == iced_x86::Code::Int3

@@ -9,6 +9,7 @@ pub mod json;
 pub mod profile;
 pub mod report;
 pub mod text;
+pub mod verdicts;
 pub mod words;
 
 use columns::Order;

@@ -5,9 +5,10 @@ mod live;
 mod model;
 mod profile;
 mod pty;
+mod scan;
 
 use anyhow::Result;
-use simdtop_tests::Skip;
+use simdtop_tests::{Run, Scratch, Skip};
 use std::process::ExitCode;
 
 #[derive(Default)]
@@ -35,6 +36,20 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
+/// The median wall time in seconds and peak memory in MB of each script, over rounds that alternate between them.
+pub fn race<const N: usize>(scratch: &Scratch, rounds: usize, scripts: [&str; N]) -> Result<[(f64, f64); N]> {
+    let mut runs = [(); N].map(|()| (Vec::new(), Vec::new()));
+    for (index, script) in scripts.iter().enumerate().cycle().take(rounds * N) {
+        let start = std::time::Instant::now();
+        scratch.shell(&format!("/usr/bin/time -f %M -o peak {script} >/dev/null")).text()?;
+        runs[index].0.push(start.elapsed().as_secs_f64());
+        runs[index]
+            .1
+            .push(std::fs::read_to_string(scratch.path("peak"))?.trim().parse::<f64>()? * 1024.0 / 1e6);
+    }
+    Ok(runs.map(|(seconds, memory)| (median(seconds), median(memory))))
+}
+
 type Benchmark = fn(&mut Results) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
@@ -47,6 +62,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("profile of node", profile::node),
     ("recorder", history::recorder),
     ("synthetic history", history::synthetic),
+    ("scan", scan::run),
 ];
 
 fn main() -> Result<ExitCode> {

@@ -23,6 +23,7 @@ macro_rules! tests {
 mod batch;
 mod costs;
 mod engines;
+mod explain;
 mod guest;
 mod history;
 mod identity;
@@ -30,6 +31,8 @@ mod names;
 mod profile;
 mod real_profiles;
 mod real_programs;
+mod real_scans;
+mod scan;
 mod screen;
 mod widths;
 
@@ -56,9 +59,11 @@ fn main() -> ExitCode {
         profile::TESTS,
         names::TESTS,
         history::TESTS,
+        scan::TESTS,
+        explain::TESTS,
     ];
     if arguments.full {
-        suites.extend([real_programs::TESTS, real_profiles::TESTS, engines::TESTS]);
+        suites.extend([real_programs::TESTS, real_profiles::TESTS, real_scans::TESTS, engines::TESTS]);
     }
     if let Some(guest) = arguments.guest {
         suites = vec![guest.tests()];

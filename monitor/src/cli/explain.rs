@@ -1,0 +1,67 @@
+//! `simdtop explain`: why a program died of an illegal instruction.
+
+use anyhow::{Result, ensure};
+use std::{
+    io::{self, IsTerminal, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use super::common::{ends_with, open_report, read_text};
+use crate::{
+    explain::explain,
+    host::cpu::native,
+    output::{json::write_line, verdicts::write_explanation},
+    scan::{Core, map},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A crash message, bare hex, or a file that holds either [default: stdin]
+    #[arg(value_name = "TEXT")]
+    text: Vec<String>,
+    /// The binary, where the log has an address and no bytes; or a core file
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// The bytes are 32-bit code, where the log does not say
+    #[arg(long = "32")]
+    bits_32: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write to this file instead of stdout
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
+    let is_core = |path: &Path| map(path).is_ok_and(|bytes| Core::is_one(&bytes));
+    let text = match &arguments.text[..] {
+        [] if arguments.file.as_deref().is_some_and(is_core) => String::new(),
+        [path] if is_core(path.as_ref()) => {
+            arguments.file = Some(path.into());
+            String::new()
+        }
+        [path] if Path::new(path).is_file() => read_text(std::fs::File::open(path)?)?,
+        [] | [_] if arguments.text.iter().all(|word| word == "-") => {
+            if io::stdin().is_terminal() {
+                writeln!(io::stderr(), "Paste the crash message, then press Ctrl-D.")?;
+            }
+            read_text(io::stdin())?
+        }
+        words => words.join(" "),
+    };
+    ensure!(
+        !text.starts_with("\x7fELF"),
+        "that is a binary: paste the crash message, and name the binary with --file"
+    );
+    let explanation = explain(&text, arguments.file.as_deref(), arguments.bits_32, native().as_ref())?;
+    let mut out = open_report(arguments.output.as_deref(), false)?;
+    if arguments.json || ends_with(arguments.output.as_deref(), ".json") {
+        write_line(&mut out, &explanation)
+    } else {
+        write_explanation(&mut out, &explanation)
+    }?;
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}

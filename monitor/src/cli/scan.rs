@@ -1,0 +1,100 @@
+//! `simdtop scan`: which features a file needs, and whether it will run on a CPU.
+
+use anyhow::{Result, ensure};
+use std::{io::Write, path::PathBuf, process::ExitCode};
+
+use super::common::{Pids, class, cpu, ends_with, find_targets, open_report};
+use crate::{
+    isa::{Class, Cpu},
+    output::{json::write_line, verdicts::write_file, words::printable},
+    scan::{Input, Request, Verdict, process_inputs, scan},
+};
+
+const SOME_FUNCTIONS: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Programs, libraries, objects, archives, core files or folders
+    #[arg(value_name = "PATH", required_unless_present = "pid")]
+    paths: Vec<PathBuf>,
+    /// Running processes, with the code that they have generated
+    #[arg(short, long, value_name = "PID,..")]
+    pid: Vec<Pids>,
+    /// Give a verdict for an x86-64 level, a CPU as GCC names it, `native`, or a saved /proc/cpuinfo
+    #[arg(short, long, value_name = "CPU", allow_hyphen_values = true, value_parser = cpu)]
+    target: Option<Cpu>,
+    /// Only list the features that are present
+    #[arg(long, conflicts_with = "target")]
+    quick: bool,
+    /// List the instructions of a width (v256+), a feature (avx512f) or a mnemonic
+    #[arg(long, value_name = "CLASS", value_parser = class)]
+    sites: Option<Class>,
+    /// List every function that uses a feature
+    #[arg(long)]
+    functions: bool,
+    /// Judge each file alone, without the libraries that it needs
+    #[arg(long)]
+    no_libraries: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write to this file instead of stdout
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let mut inputs: Vec<_> = arguments.paths.iter().flat_map(|path| Input::expand(path)).collect();
+    for target in find_targets(&arguments.pid)? {
+        inputs.extend(process_inputs(target.pid)?);
+    }
+    let mut out = open_report(arguments.output.as_deref(), false)?;
+    let follow_libraries = arguments.target.is_some() && !arguments.no_libraries;
+    let request = Request {
+        target: arguments.target,
+        quick: arguments.quick,
+        sites: arguments.sites,
+        functions: arguments.functions || !arguments.quick,
+    };
+    let reports = scan(inputs, &request, follow_libraries);
+    ensure!(!reports.is_empty(), "there are no ELF files or archives there");
+    for (report, error) in reports.iter().filter_map(|report| Some((report, report.error.as_ref()?))) {
+        writeln!(
+            std::io::stderr(),
+            "simdtop: {}",
+            printable(&format!("{}: {error}", report.path.display()))
+        )?;
+    }
+    if arguments.json || ends_with(arguments.output.as_deref(), ".json") {
+        #[derive(serde::Serialize)]
+        struct Whole<'a> {
+            target: Option<&'a str>,
+            files: &'a [crate::scan::FileReport],
+        }
+        write_line(
+            &mut out,
+            &Whole { target: request.target.as_ref().map(|target| target.name.as_str()), files: &reports },
+        )?;
+    } else {
+        // A library that runs is no news.
+        for report in reports.iter().filter(|report| {
+            report.error.is_none() && !(report.is_library && report.verdict == Some(Verdict::Runs))
+        }) {
+            write_file(
+                &mut out,
+                report,
+                request.target.as_ref(),
+                if arguments.functions { usize::MAX } else { SOME_FUNCTIONS },
+            )?;
+        }
+    }
+    out.flush()?;
+    let fails = reports.iter().any(|report| report.verdict == Some(Verdict::Fails));
+    Ok(ExitCode::from(if fails {
+        1
+    } else if reports.iter().any(|report| report.error.is_some()) {
+        2
+    } else {
+        0
+    }))
+}

@@ -1,0 +1,14 @@
+//! A file's functions, its code against its data, and which code runs whatever the CPU.
+//! docs/scan.md gives the rules.
+
+mod binary;
+mod functions;
+mod names;
+mod reach;
+mod uppers;
+mod walk;
+
+pub use binary::{Binary, Section};
+pub use functions::{Function, Functions};
+pub use reach::{Need, Needs};
+pub use uppers::returns_dirty;

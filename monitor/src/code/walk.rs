@@ -1,0 +1,166 @@
+//! Decodes one function, and leaves out the data in and after it.
+
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic};
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
+
+use super::binary::Binary;
+use crate::isa::{decoder, jump_target, stops};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trust {
+    /// A symbol or an unwind entry gives its bounds.
+    Bounded,
+    /// Something calls it, but its end is unknown.
+    Called,
+    /// Only its address is taken, so it may be a table.
+    Guessed,
+}
+
+/// What bytes that are not code tend to decode to, and programs do not use.
+fn is_odd(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    instruction.is_invalid()
+        || instruction.code() == Code::Add_rm8_r8
+            && instruction.len() == 2
+            && instruction.memory_base() == iced_x86::Register::RAX
+        || matches!(
+            instruction.mnemonic(),
+            In | Out
+                | Insb
+                | Insw
+                | Insd
+                | Outsb
+                | Outsw
+                | Outsd
+                | Cli
+                | Sti
+                | Iret
+                | Iretd
+                | Iretq
+                | Retf
+                | Enter
+                | Int1
+                | Xlatb
+                | Loope
+                | Loopne
+                | Cmc
+        )
+        || instruction.code() == Code::Retnq_imm16
+        || instruction.is_call_far_indirect()
+        || instruction.is_jmp_far_indirect()
+}
+
+/// The bytes that no-ops, traps and zero fill are made of.
+pub fn is_padding(bytes: &[u8]) -> bool {
+    bytes
+        .iter()
+        .all(|byte| matches!(byte, 0 | 0xcc | 0x90 | 0x66 | 0x2e | 0x0f | 0x1f | 0x40 | 0x44 | 0x80 | 0x84))
+}
+
+/// Gives each instruction to `each`, in order of address, and the ranges that were code.
+///
+/// Code that a branch leads to is sure. What follows a return or a jump may be a switch case or a
+/// landing pad, and counts only if it looks like code up to its own end.
+pub fn walk(
+    binary: &Binary,
+    limits: Range<u64>,
+    trust: Trust,
+    mut each: impl FnMut(&Instruction),
+) -> Vec<Range<u64>> {
+    let Some(section) = binary.section_of(limits.start) else { return Vec::new() };
+    let end = limits.end.min(section.addresses().end);
+    let bytes = &section.bytes
+        [(limits.start - section.address) as usize..(end.max(limits.start) - section.address) as usize];
+    let mut decoder = decoder(bytes, limits.start, binary.mode);
+    let (mut targets, mut covered, mut instruction) =
+        (BinaryHeap::new(), Vec::<Range<u64>>::new(), Instruction::default());
+    let (mut at, mut is_sure, mut may_go_on, mut data_start) =
+        (limits.start, trust != Trust::Guessed, trust == Trust::Bounded, end);
+    loop {
+        let seek = |decoder: &mut iced_x86::Decoder| {
+            decoder.set_ip(at);
+            decoder.set_position((at - limits.start) as usize).is_ok()
+        };
+        while targets.peek().is_some_and(|&Reverse(target)| target < at) {
+            targets.pop();
+        }
+        let next_target = targets.peek().map(|&Reverse(target)| target);
+        is_sure |= next_target == Some(at);
+        let least = if covered.is_empty() { 3 } else { 1 };
+        if !is_sure
+            && !((may_go_on || covered.is_empty())
+                && at < data_start
+                && seek(&mut decoder)
+                && looks_like_code(&mut decoder, next_target, least, trust))
+        {
+            match next_target {
+                Some(target) => at = target,
+                None => return covered,
+            }
+            continue;
+        }
+        seek(&mut decoder);
+        let start = at;
+        while decoder.can_decode() {
+            decoder.decode_out(&mut instruction);
+            if instruction.is_invalid() {
+                break;
+            }
+            at = instruction.next_ip();
+            each(&instruction);
+            match instruction.flow_control() {
+                FlowControl::Next => {
+                    // A table that the function itself refers to.
+                    if instruction.is_ip_rel_memory_operand()
+                        && (at..data_start).contains(&instruction.ip_rel_memory_address())
+                        && !binary.is_object
+                    {
+                        data_start = instruction.ip_rel_memory_address();
+                    }
+                    continue;
+                }
+                FlowControl::IndirectBranch => may_go_on |= !instruction.is_ip_rel_memory_operand(),
+                _ => targets.extend(
+                    jump_target(&instruction).filter(|target| (at..end).contains(target)).map(Reverse),
+                ),
+            }
+            if stops(&instruction) {
+                break;
+            }
+        }
+        match covered.last_mut().filter(|last| last.end == start) {
+            Some(last) => last.end = at,
+            None => covered.push(start..at),
+        }
+        if instruction.is_invalid() {
+            // Some branch may lead past it, to the same place again.
+            (at, may_go_on) = (at + 1, false);
+        }
+        if at >= end {
+            return covered;
+        }
+        is_sure = false;
+    }
+}
+
+fn looks_like_code(
+    decoder: &mut iced_x86::Decoder,
+    next_target: Option<u64>,
+    least: usize,
+    trust: Trust,
+) -> bool {
+    /// No data stays free of odd instructions for this long.
+    const ENOUGH: usize = 48;
+    let mut count = 0;
+    for instruction in decoder.iter().take(ENOUGH) {
+        count += 1;
+        if is_odd(&instruction) || next_target.is_some_and(|target| instruction.next_ip() > target) {
+            return false;
+        }
+        if Some(instruction.next_ip()) == next_target || stops(&instruction) {
+            return count >= least;
+        }
+    }
+    // A function's last call may never return.
+    count == ENOUGH || trust == Trust::Bounded
+}

@@ -1,0 +1,200 @@
+//! The likely cause, and what to do about it.
+
+use crate::isa::{Cpu, Features, Fragment};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    MissingFeature,
+    DeliberateTrap,
+    InvalidEncoding,
+    WildJump,
+    ValgrindGap,
+    AmxPermission,
+    Unknown,
+}
+
+#[derive(serde::Serialize)]
+pub struct Diagnosis {
+    pub cause: Cause,
+    pub text: String,
+    /// The first of each line of CPUs that can run it.
+    pub cpus: Vec<&'static str>,
+    pub this_cpu_has_it: Option<bool>,
+    pub remedy: Option<String>,
+}
+
+fn compiler_flag(feature: &str) -> String {
+    let name = match feature {
+        "pni" => "sse3".into(),
+        "abm" => "lzcnt".into(),
+        "bmi1" => "bmi".into(),
+        "sha_ni" => "sha".into(),
+        "pclmulqdq" => "pclmul".into(),
+        "rdrand" => "rdrnd".into(),
+        "lahf_lm" => "sahf".into(),
+        _ if feature.starts_with("sse4_") => feature.replace('_', "."),
+        _ if feature.starts_with("amx") => feature.replace('_', "-"),
+        _ => feature.replace('_', ""),
+    };
+    format!("-mno-{name}")
+}
+
+fn how_to_avoid(needed: Features) -> String {
+    let has_avx512 = needed.intersects(Features::named_like("avx512"));
+    let level = (2..=4)
+        .find(|&level| Cpu::level(level).has(needed))
+        .map_or(if has_avx512 { 4 } else { 2 }, |level| level - 1);
+    let march = &Cpu::level(if needed.intersects(Cpu::level(4).features - Cpu::level(3).features) {
+        3
+    } else {
+        level
+    })
+    .name;
+    let flags: Vec<_> = needed.names().map(compiler_flag).collect();
+    format!(
+        "Build for the oldest CPU that must run it, not with -march=native: -march={march}, or {} (Rust: -C target-cpu={march}; Go: GOAMD64={}). \
+         `simdtop scan --target {march}` finds the guilty file. If a library chose this code itself, the VM may hide the feature only in part.",
+        flags.join(" "),
+        march.strip_prefix("x86-64-").unwrap_or("v1"),
+    )
+}
+
+/// `first` is `None` where the bytes do not decode.
+pub fn diagnose(
+    bytes: &[u8],
+    first: Option<&Fragment>,
+    from_valgrind: bool,
+    this_cpu: Option<&Cpu>,
+) -> Diagnosis {
+    let plain = |cause, text: &str, remedy: &str| Diagnosis {
+        cause,
+        text: text.into(),
+        cpus: Vec::new(),
+        this_cpu_has_it: None,
+        remedy: Some(remedy.into()),
+    };
+    let wild =
+        "Look for a corrupt function pointer, vtable or return address, with a sanitizer or a backtrace.";
+    let text_length = bytes.iter().take_while(|byte| byte.is_ascii_graphic() || **byte == b' ').count();
+    if text_length >= 6 && bytes[text_length..].first().is_none_or(|byte| b"\0\n".contains(byte)) {
+        return plain(
+            Cause::WildJump,
+            &format!(
+                "These bytes are text (\"{}\"), not code: the program made a wild jump.",
+                bytes[..text_length].escape_ascii()
+            ),
+            wild,
+        );
+    }
+    if bytes.len() >= 4 && [0, 0xff].iter().any(|blank| bytes.iter().take(8).all(|byte| byte == blank)) {
+        return plain(
+            Cause::WildJump,
+            "These bytes are blank memory, not code: the program made a wild jump.",
+            wild,
+        );
+    }
+    let Some(first) = first else {
+        // APX's own prefix, and EVEX with the bits that APX and AVX10.2 give a meaning.
+        return match bytes {
+            [0xd5, _, _, ..] => plain(
+                Cause::MissingFeature,
+                "This is an APX instruction, which simdtop cannot decode and few CPUs have.",
+                "Build with -mno-apxf, not -march=native.",
+            ),
+            [0x62, second, third, ..] if second & 0x0f >= 4 || third & 4 == 0 => plain(
+                Cause::Unknown,
+                "This is invalid on CPUs up to AVX-512 and AMX. It may be APX or AVX10.2, which simdtop cannot decode.",
+                "If it was built for such a CPU, lower -march. Otherwise suspect a wild jump.",
+            ),
+            _ => plain(
+                Cause::InvalidEncoding,
+                "This encoding is invalid on every CPU, whatever a disassembler prints for it.",
+                "Suspect an assembler or JIT bug, a damaged file, or a jump into the middle of an instruction.",
+            ),
+        };
+    };
+    let name = first.mnemonic.unwrap_or("this instruction");
+    if ["ud0", "ud1", "ud2", "int3", "hlt"].contains(&name) {
+        let text = format!(
+            "{name} is a deliberate trap, and no feature is missing: an abort, a failed check, or undefined behaviour that the compiler made fatal."
+        );
+        return plain(
+            Cause::DeliberateTrap,
+            &text,
+            "Get a backtrace. In C++, look for a function that ends without returning its value.",
+        );
+    }
+    let needed = first.features - Cpu::level(1).features;
+    let this_cpu_has_it =
+        this_cpu.map(|cpu| cpu.has(needed)).filter(|_| first.mnemonic.is_some() || !needed.is_empty());
+    let (cause, text, remedy) = if from_valgrind
+        && needed.intersects(Features::named_like("avx512") | Features::named_like("amx"))
+    {
+        (
+            Cause::ValgrindGap,
+            format!("valgrind cannot run AVX-512 or AMX, on any CPU, and {name} needs {needed}."),
+            Some(how_to_avoid(needed)),
+        )
+    } else if from_valgrind && needed.intersects(Features::listed("fma4 xop tbm")) {
+        (
+            Cause::ValgrindGap,
+            format!(
+                "{name} needs {needed}, which only AMD's Bulldozer family has, and valgrind lacks much of it."
+            ),
+            Some(how_to_avoid(needed)),
+        )
+    } else if from_valgrind {
+        let avoid =
+            if needed.is_empty() { String::new() } else { format!(" Otherwise: {}", how_to_avoid(needed)) };
+        (
+            Cause::ValgrindGap,
+            format!(
+                "{name} is valid, and this valgrind does not know it. For 32-bit programs it knows little past SSSE3."
+            ),
+            Some(format!("Try a newer valgrind, or a sanitizer.{avoid}")),
+        )
+    } else if first.mnemonic.is_none() && needed.is_empty() {
+        (
+            Cause::Unknown,
+            "There are too few bytes to tell the instruction.".into(),
+            Some("Paste up to 15 bytes from the faulting address.".into()),
+        )
+    } else if needed.is_empty() {
+        (
+            Cause::Unknown,
+            format!("{name} needs no feature that an x86-64 CPU could lack."),
+            Some(
+                "Check that these are the bytes at the faulting address, and that the signal was SIGILL."
+                    .into(),
+            ),
+        )
+    } else if needed.intersects(Features::named_like("amx")) && this_cpu_has_it == Some(true) {
+        (
+            Cause::AmxPermission,
+            format!(
+                "{name} needs {needed}, which this CPU has, so the process most likely lacks Linux's permission to use AMX."
+            ),
+            Some("Call arch_prctl(ARCH_REQ_XCOMP_PERM, 18) first, then load a tile configuration.".into()),
+        )
+    } else {
+        let amx = if needed.intersects(Features::named_like("amx")) {
+            " On a CPU that has it, suspect a missing arch_prctl(ARCH_REQ_XCOMP_PERM) permission."
+        } else {
+            ""
+        };
+        let here = if this_cpu_has_it == Some(true) {
+            "This CPU has it, so the crash was on another, or in a VM that hides it."
+        } else {
+            "The CPU that it died on lacks it."
+        };
+        (Cause::MissingFeature, format!("{name} needs {needed}. {here}{amx}"), Some(how_to_avoid(needed)))
+    };
+    Diagnosis {
+        cause,
+        text,
+        cpus: Cpu::first_with(needed).map(|cpu| cpu.name.as_str()).collect(),
+        this_cpu_has_it,
+        remedy,
+    }
+}

@@ -1,0 +1,62 @@
+//! Says why a program died of an illegal instruction, from whatever was pasted.
+
+mod advice;
+mod locate;
+mod paste;
+
+use anyhow::{Result, bail};
+use std::path::Path;
+
+use crate::isa::{Cpu, Fragment, Mode};
+pub use advice::{Cause, Diagnosis};
+use paste::Clue;
+
+/// The faulting one, and a few that follow.
+const MAX_INSTRUCTIONS: usize = 4;
+
+#[derive(serde::Serialize)]
+pub struct Explanation {
+    pub bytes: String,
+    pub instructions: Vec<Fragment>,
+    pub diagnosis: Diagnosis,
+}
+
+/// `text` may be empty where `file` is a core file.
+pub fn explain(
+    text: &str,
+    file: Option<&Path>,
+    force_32_bit: bool,
+    this_cpu: Option<&Cpu>,
+) -> Result<Explanation> {
+    let mut mode = if force_32_bit || paste::is_from_32_bit(text) { Mode::Bits32 } else { Mode::Bits64 };
+    let clue = paste::read(text);
+    let (bytes, mut instructions) = match (clue, file) {
+        (Some(Clue::Bytes(bytes)), _) => (bytes, Vec::new()),
+        (Some(Clue::Text(fragment)), _) => (Vec::new(), vec![fragment]),
+        (place, Some(file)) => (locate::bytes_in(file, place, &mut mode)?, Vec::new()),
+        (Some(Clue::Place { object, .. }), None) => {
+            bail!("this log has an address and no instruction bytes: add --file with the path of {object}")
+        }
+        (None, None) => bail!(
+            "found no instruction in that text: paste the line with its bytes (valgrind, dmesg's Code:, Go, Julia, the JVM, gdb) or bare hex, or give a core file with --file"
+        ),
+    };
+    let mut rest = &bytes[..];
+    while let Some(fragment) =
+        Fragment::decode(rest, mode).filter(|_| !rest.is_empty() && instructions.len() < MAX_INSTRUCTIONS)
+    {
+        rest = fragment
+            .length
+            .filter(|_| !fragment.truncated)
+            .and_then(|length| rest.get(length..))
+            .unwrap_or_default();
+        let says_something = instructions.is_empty() || fragment.mnemonic.is_some();
+        instructions.extend(says_something.then_some(fragment));
+    }
+    let diagnosis = advice::diagnose(&bytes, instructions.first(), paste::is_from_valgrind(text), this_cpu);
+    Ok(Explanation {
+        bytes: bytes.iter().take(15).map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(" "),
+        instructions,
+        diagnosis,
+    })
+}

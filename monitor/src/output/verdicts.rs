@@ -1,0 +1,148 @@
+//! `scan` and `explain` as text.
+
+use std::io::{self, Write};
+
+use super::{
+    text::write_table,
+    words::{file_name, printable, wrap},
+};
+use crate::{
+    code::Need,
+    explain::Explanation,
+    isa::{Cpu, Features},
+    scan::{FileReport, SiteReport, Verdict},
+};
+
+fn field(out: &mut dyn Write, name: &str, text: impl std::fmt::Display) -> io::Result<()> {
+    let text = text.to_string();
+    for (index, line) in wrap(&printable(&text), 84).iter().enumerate().filter(|_| !text.is_empty()) {
+        writeln!(out, "  {:<11} {}", if index == 0 { name } else { "" }, line.trim_start())?;
+    }
+    Ok(())
+}
+
+fn need(need: Option<Need>) -> String {
+    need.map(|need| format!("{need:?}").to_lowercase()).unwrap_or_default()
+}
+
+fn write_sites(out: &mut dyn Write, sites: &[SiteReport]) -> io::Result<()> {
+    let line = |site: &SiteReport| {
+        let source = site
+            .file
+            .as_ref()
+            .zip(site.line)
+            .map(|(file, line)| format!(" at {}:{line}", file_name(file)))
+            .unwrap_or_default();
+        vec![
+            "   ".into(),
+            site.address.clone(),
+            site.instruction.clone(),
+            site.features.to_string(),
+            need(site.need),
+            printable(&format!("{}{source}", site.function)).into_owned(),
+        ]
+    };
+    write_table(out, &[true, true, false, false, false, false], sites.iter().map(line))
+}
+
+/// Lists at most `most` functions, the required ones first.
+pub fn write_file(
+    out: &mut dyn Write,
+    report: &FileReport,
+    target: Option<&Cpu>,
+    most: usize,
+) -> io::Result<()> {
+    let verdict = match (report.verdict.zip(target), &report.because_of) {
+        (None, _) => String::new(),
+        (Some((Verdict::Runs, target)), _) => format!(": runs on {}", target.name),
+        (Some((verdict, target)), cause) => {
+            let why = cause.as_ref().map_or(format!("which lacks {}", report.lacking), |library| {
+                format!("because of {}", library.display())
+            });
+            format!(
+                ": {} on {}, {why}",
+                if verdict == Verdict::Fails { "FAILS" } else { "UNSURE" },
+                target.name
+            )
+        }
+    };
+    writeln!(out, "{}", printable(&format!("{}{verdict}", report.path.display())))?;
+    write_sites(out, &report.evidence)?;
+    if report.lacking == Features::listed("abm") {
+        field(out, "note", "without it, lzcnt does not crash: it gives wrong results")?;
+    }
+    let is_quick = (report.required | report.unsure | report.dispatched).is_empty();
+    let present =
+        if report.features.is_empty() { "nothing above x86-64".into() } else { report.features.to_string() };
+    field(out, "uses", if is_quick { present } else { String::new() })?;
+    field(
+        out,
+        "declares",
+        report.declared_level.filter(|&level| level > 1).map_or("", |level| &Cpu::level(level).name),
+    )?;
+    field(out, "required", report.required)?;
+    field(out, "unsure", report.unsure)?;
+    field(out, "dispatched", report.dispatched)?;
+    field(out, "widths", report.widths.iter().map(|width| width.name()).collect::<Vec<_>>().join(" "))?;
+    field(
+        out,
+        "undecoded",
+        if report.undecoded_bytes > 0 {
+            format!("{} bytes of its code sections", report.undecoded_bytes)
+        } else {
+            String::new()
+        },
+    )?;
+    let missing = report.libraries.iter().filter(|library| library.path.is_none() && target.is_some());
+    field(out, "not found", missing.map(|library| library.name.as_str()).collect::<Vec<_>>().join(" "))?;
+    let dirty: Vec<_> = report
+        .functions
+        .iter()
+        .filter(|function| function.returns_dirty.is_some())
+        .map(|function| &*function.function)
+        .collect();
+    let more = if dirty.len() > most { format!(" and {} more", dirty.len() - most) } else { String::new() };
+    field(out, "dirty exit", dirty[..dirty.len().min(most)].join(", ") + &more)?;
+
+    let mut functions: Vec<_> = report.functions.iter().filter(|_| report.sites.is_empty()).collect();
+    functions.sort_by_key(|function| std::cmp::Reverse((function.need, function.widths.last().copied())));
+    let line = |function: &&crate::scan::FunctionReport| {
+        let width = function.widths.last().map_or("", |width| width.name());
+        vec![
+            "   ".into(),
+            function.address.clone(),
+            need(function.need),
+            width.into(),
+            printable(&format!("{}: {}", function.function, function.features)).into_owned(),
+        ]
+    };
+    write_table(out, &[true, true, false, false, false], functions.iter().take(most).map(line))?;
+    if functions.len() > most {
+        writeln!(out, "    and {} more functions: see --functions", functions.len() - most)?;
+    }
+    write_sites(out, &report.sites)
+}
+
+pub fn write_explanation(
+    out: &mut dyn Write,
+    Explanation { bytes, instructions, diagnosis }: &Explanation,
+) -> io::Result<()> {
+    let first = instructions.first();
+    writeln!(
+        out,
+        "{}{}",
+        printable(first.map_or("(no instruction)", |first| &first.text)),
+        if first.is_some_and(|first| first.truncated) { "  (truncated)" } else { "" }
+    )?;
+    field(out, "bytes", bytes)?;
+    field(out, "width", first.and_then(|first| first.width).map_or("", |width| width.name()))?;
+    field(out, "needs", first.map(|first| first.features).unwrap_or_default())?;
+    field(out, "first in", diagnosis.cpus.join(", "))?;
+    field(
+        out,
+        "this CPU",
+        diagnosis.this_cpu_has_it.map_or("", |has_it| if has_it { "can run it" } else { "cannot run it" }),
+    )?;
+    field(out, "cause", &diagnosis.text)?;
+    field(out, "remedy", diagnosis.remedy.as_deref().unwrap_or(""))
+}

@@ -1,0 +1,159 @@
+//! Which features a file needs, and whether it will run on a CPU. Nothing is executed.
+
+mod inputs;
+mod libraries;
+mod memory;
+mod report;
+
+use anyhow::{Context, Result, bail};
+use rayon::prelude::*;
+use std::path::{Path, PathBuf};
+
+use crate::{
+    code::{Binary, Functions, Need, Needs},
+    isa::{Class, Cpu},
+};
+pub use inputs::Input;
+pub use memory::{Core, process_inputs};
+pub use report::{FileReport, FunctionReport, SiteReport, Verdict};
+
+#[derive(Default)]
+pub struct Request {
+    pub target: Option<Cpu>,
+    /// Only the features that are present.
+    pub quick: bool,
+    pub sites: Option<Class>,
+    /// List the functions, and those that return dirty.
+    pub functions: bool,
+}
+
+/// A report for each input, then for each library that they need.
+pub fn scan(mut inputs: Vec<Input>, request: &Request, follow_libraries: bool) -> Vec<FileReport> {
+    let mut reports: Vec<FileReport> = Vec::new();
+    while !inputs.is_empty() {
+        let first_new = reports.len();
+        let scanned: Vec<_> =
+            inputs.into_par_iter().with_max_len(1).map(|input| scan_input(input, request)).collect();
+        inputs = Vec::new();
+        for (report, more) in scanned {
+            reports.extend(report);
+            inputs.extend(more);
+        }
+        if follow_libraries {
+            inputs.extend(libraries::resolve(&mut reports, first_new));
+        }
+    }
+    if follow_libraries {
+        libraries::pass_verdicts_up(&mut reports);
+    }
+    reports
+}
+
+/// A core file gives further inputs instead of a report.
+fn scan_input(input: Input, request: &Request) -> (Option<FileReport>, Vec<Input>) {
+    let mut report = FileReport::new(&input);
+    let result = match &input.generated {
+        Some(regions) => memory::scan_generated(regions, request, &mut report).map(|()| None),
+        None => map(&input.open_at).and_then(|bytes| scan_bytes(&bytes, &input, request, &mut report)),
+    };
+    match result {
+        Ok(Some(more)) => return (None, more),
+        Ok(None) => report.judge(request),
+        Err(error) if error.is::<NotCode>() && !input.is_named => return (None, Vec::new()),
+        Err(error) => report = FileReport { error: Some(format!("{error:#}")), ..FileReport::new(&input) },
+    }
+    (Some(report), Vec::new())
+}
+
+#[derive(Debug)]
+struct NotCode(&'static str);
+
+impl std::fmt::Display for NotCode {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(self.0)
+    }
+}
+
+impl std::error::Error for NotCode {}
+
+pub fn map(path: &Path) -> Result<memmap2::Mmap> {
+    if !std::fs::metadata(path)?.is_file() {
+        bail!(NotCode("not a regular file"));
+    }
+    // SAFETY: it is only read. A file that shrinks meanwhile ends the scan with SIGBUS, and harms nothing else.
+    Ok(unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }?)
+}
+
+fn scan_bytes(
+    bytes: &[u8],
+    input: &Input,
+    request: &Request,
+    report: &mut FileReport,
+) -> Result<Option<Vec<Input>>> {
+    match bytes {
+        [0x7f, b'E', b'L', b'F', ..] if Core::is_one(bytes) => {
+            return Ok(Some(Core::parse(bytes)?.inputs(&input.path)));
+        }
+        [0x7f, b'E', b'L', b'F', ..] => {
+            let binary = Binary::parse(bytes, !request.quick)?;
+            // The loader picks among these folders by the CPU.
+            let is_chosen = input.path.components().any(|part| part.as_os_str() == "glibc-hwcaps");
+            report.libraries = libraries::wanted(&binary, input);
+            add_binary(
+                &binary,
+                is_chosen,
+                Some(&input.open_at).filter(|_| !binary.is_object),
+                None,
+                request,
+                report,
+            );
+        }
+        _ if bytes.starts_with(b"!<arch>\n") => scan_archive(bytes, request, report)?,
+        [b'P', b'K', 3, 4, ..] => bail!(NotCode("a zip file or a wheel: unpack it, and scan the folder")),
+        [b'#', b'!', ..] => bail!(NotCode("a script: scan the program that it starts")),
+        _ => bail!(NotCode("not an ELF file or an archive")),
+    }
+    Ok(None)
+}
+
+fn scan_archive(bytes: &[u8], request: &Request, report: &mut FileReport) -> Result<()> {
+    let (mut can_check, mut objects) = (false, 0);
+    for member in object::read::archive::ArchiveFile::parse(bytes).context("a corrupt archive")?.members() {
+        let member = member.context("a corrupt archive")?;
+        let (name, data) =
+            (String::from_utf8_lossy(member.name()), member.data(bytes).context("a truncated archive")?);
+        if data.starts_with(b"\x7fELF") {
+            let binary = Binary::parse(data, !request.quick).with_context(|| format!("its member {name}"))?;
+            can_check |= add_binary(&binary, false, None, Some(&name), request, report);
+            objects += 1;
+        }
+    }
+    if objects == 0 {
+        bail!(NotCode("an archive with no ELF objects"));
+    }
+    // One member may be what another chooses.
+    if can_check && objects > 1 {
+        report.doubt();
+    }
+    Ok(())
+}
+
+/// Gives whether it can check the CPU.
+fn add_binary(
+    binary: &Binary,
+    is_chosen: bool,
+    path: Option<&PathBuf>,
+    member: Option<&str>,
+    request: &Request,
+    report: &mut FileReport,
+) -> bool {
+    let functions = Functions::find(binary, !request.quick);
+    let needs = if request.quick || is_chosen {
+        Needs::all(Need::Dispatched, &functions)
+    } else {
+        Needs::find(binary, &functions)
+    };
+    report.declared_level = report.declared_level.max(binary.declared_level.filter(|_| !is_chosen));
+    report.add(binary, &functions, &needs, path.map(PathBuf::as_path), member, request);
+    needs.can_check
+}
