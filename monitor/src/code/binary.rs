@@ -30,9 +30,9 @@ impl Section<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Root {
     /// An initialiser.
-Start,
-/// The entry point, or `main`.
-Main,
+    Start,
+    /// The entry point, or `main`.
+    Main,
     Export,
     /// An export that is named for an instruction set.
     Variant,
@@ -119,9 +119,13 @@ impl<'a> Binary<'a> {
             ..Self::bare(Vec::new(), mode)
         };
         let bases = binary.read_sections(&file)?;
-        binary.read_symbols(&file, &bases);
-        binary.bounds.extend(unwind_bounds(&file).filter(|_| !binary.is_object));
-        binary.read_relocations(&file, &bases, with_roots);
+        let is_object = binary.is_object;
+        let tables = || {
+            binary.read_symbols(&file, &bases);
+            binary.read_relocations(&file, &bases, with_roots);
+        };
+        let ((), unwound) = rayon::join(tables, || if is_object { Vec::new() } else { unwind_bounds(&file) });
+        binary.bounds.extend(unwound);
         binary.read_settings(&file);
         binary.roots.extend((!binary.is_object).then_some((file.entry(), Root::Main)));
         let mut roots = std::mem::take(&mut binary.roots);
@@ -369,7 +373,7 @@ fn dynamic<'a>(file: &File<'a>) -> impl Iterator<Item = (u64, u64)> + use<'a> {
     std::iter::from_fn(move || words.next().zip(words.next()))
 }
 
-fn unwind_bounds(file: &File) -> std::vec::IntoIter<Range<u64>> {
+fn unwind_bounds(file: &File) -> Vec<Range<u64>> {
     let mut bounds = Vec::new();
     if let Some(section) = file.section_by_name(".eh_frame") {
         let mut frames = gimli::EhFrame::new(section.data().unwrap_or_default(), gimli::LittleEndian);
@@ -394,5 +398,5 @@ fn unwind_bounds(file: &File) -> std::vec::IntoIter<Range<u64>> {
     bounds.extend(
         go.iter().flat_map(|table| table.all_bounds()).map(|function| function.start.0..function.end.0),
     );
-    bounds.into_iter()
+    bounds
 }

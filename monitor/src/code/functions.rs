@@ -35,8 +35,8 @@ pub struct Function {
     /// It has legacy SSE instructions, so it was not compiled for AVX.
     pub has_legacy_sse: bool,
     /// It has no conditional branch.
-pub is_straight: bool,
-/// It runs `cpuid`, or uses another file's knowledge of the CPU.
+    pub is_straight: bool,
+    /// It runs `cpuid`, or uses another file's knowledge of the CPU.
     pub asks_cpu: bool,
     /// Addresses outside it, sorted.
     pub uses: Vec<(u64, Use)>,
@@ -71,7 +71,8 @@ impl Function {
             always: Features::NONE,
             widths: 0,
             has_legacy_sse: false,
-            asks_cpu: false, is_straight: true,
+            asks_cpu: false,
+            is_straight: true,
             uses: Vec::new(),
         }
     }
@@ -119,7 +120,7 @@ impl Function {
         with_uses: bool,
     ) {
         let flow = instruction.flow_control();
-self.is_straight &= flow != FlowControl::ConditionalBranch;
+        self.is_straight &= flow != FlowControl::ConditionalBranch;
         *is_always &= flow != FlowControl::ConditionalBranch;
         let calls = if *is_always { Use::AlwaysCalls } else { Use::Calls };
         *is_always &= matches!(flow, FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall);
@@ -216,7 +217,7 @@ impl Functions {
     /// `with_uses` keeps what each refers to, for working out what is reached.
     pub fn find(binary: &Binary, with_uses: bool) -> Self {
         let mut bounds: Vec<_> = binary.bounds.iter().filter(|range| !range.is_empty()).cloned().collect();
-        bounds.sort_unstable_by_key(|range| (range.start, std::cmp::Reverse(range.end)));
+        bounds.par_sort_unstable_by_key(|range| (range.start, std::cmp::Reverse(range.end)));
         bounds.dedup_by_key(|range| range.start);
         // A function with a second entry is cut there.
         let ends = bounds.iter().skip(1).map(|next| next.start).chain([u64::MAX]);

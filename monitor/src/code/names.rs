@@ -48,14 +48,14 @@ pub fn is_for_an_isa(name: &[u8]) -> bool {
     const WORDS: &[&str] =
         &["fma", "xop", "amx", "zen", "skx", "hsw", "icl", "spr", "knl", "adx", "core2", "ni", "v3", "v4"];
     let words = words(name);
-    
+
     let is_level =
         |index: usize| !words[index].starts_with('v') || words[..index].iter().any(|word| word == "x86");
     name.starts_with(b"_ZGV") && name.get(4).is_some_and(|letter| b"bcde".contains(letter))
         || ENDINGS.iter().any(|ending| name.ends_with(ending))
-    || PARTS.iter().any(|part| words.iter().any(|word| word.contains(part)))
-    || words.windows(2).any(|pair| pair == ["hw", "aes"])
-    || words.iter().enumerate().any(|(index, word)| WORDS.contains(&word.as_str()) && is_level(index))
+        || PARTS.iter().any(|part| words.iter().any(|word| word.contains(part)))
+        || words.windows(2).any(|pair| pair[0] == "hw" && pair[1].starts_with("aes"))
+        || words.iter().enumerate().any(|(index, word)| WORDS.contains(&word.as_str()) && is_level(index))
 }
 
 /// A function or variable that tells what the CPU has.
@@ -75,7 +75,6 @@ pub fn tells_of_the_cpu(name: &[u8]) -> bool {
         "hwcap",
         "ia32cap",
         "rtldglobalro",
-        
         "hardwaresupport",
         "supportedtargets",
         "chosentarget",

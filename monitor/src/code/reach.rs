@@ -70,7 +70,7 @@ fn callees<'a>(functions: &'a Functions, function: &'a Function) -> impl Iterato
 /// Which functions learn what the CPU has: from `cpuid`, from a function that does, or from a variable that one sets.
 /// The second list leaves out those that only call for the answer.
 fn find_checks(binary: &Binary, functions: &Functions, calls: &[Vec<(u32, Use)>]) -> (Vec<bool>, Vec<bool>) {
-let all = &functions.0;
+    let all = &functions.0;
     let mut checks: Vec<_> = all.iter().map(|function| function.asks_cpu).collect();
     let (mut words, mut itself) = (HashSet::default(), checks.clone());
     for round in 0..4 {
@@ -85,10 +85,10 @@ let all = &functions.0;
                     tells[callee as usize] && (kind <= Use::Calls || all[callee as usize].asks_cpu)
                 });
             itself[index] |= function.uses.iter().any(|&(address, kind)| {
-                    matches!(kind, Use::Reads | Use::TakesAddress) && words.contains(&(address / 4))
-                });
+                matches!(kind, Use::Reads | Use::TakesAddress) && words.contains(&(address / 4))
+            });
             checks[index] |= asks || itself[index];
-let sets_up = function.asks_cpu || asks && round < 2 && size(function) <= SETUP_FUNCTION;
+            let sets_up = function.asks_cpu || asks && round < 2 && size(function) <= SETUP_FUNCTION;
             for &(address, kind) in
                 function.uses.iter().filter(|(address, _)| sets_up && binary.section_of(*address).is_none())
             {
@@ -102,7 +102,7 @@ let sets_up = function.asks_cpu || asks && round < 2 && size(function) <= SETUP_
             }
         }
     }
-(checks, itself)
+    (checks, itself)
 }
 
 impl Needs {
@@ -153,7 +153,8 @@ impl Needs {
             Root::Pointer => Way::Chosen,
             Root::Variant | Root::Resolver => Way::Checked,
         };
-        let mut mains: HashSet<_> = roots.iter().filter(|(_, root)| *root == Root::Main).map(|(index, _)| *index).collect();
+        let mut mains: HashSet<_> =
+            roots.iter().filter(|(_, root)| *root == Root::Main).map(|(index, _)| *index).collect();
         let mut ways = vec![Way::None; all.len()];
         let mut pending: BinaryHeap<_> = roots.iter().map(|&(index, root)| (way_of(root), index)).collect();
         while let Some((way, index)) = pending.pop() {
@@ -171,7 +172,9 @@ impl Needs {
                 let onward = match kind {
                     Use::AlwaysCalls => way,
                     // The entry point hands `main` to libc, and Rust's `main` hands the program's to its runtime.
-                    Use::TakesAddress if mains.contains(&index) && all[index].is_straight && size(&all[index]) < 64 => {
+                    Use::TakesAddress
+                        if mains.contains(&index) && all[index].is_straight && size(&all[index]) < 64 =>
+                    {
                         mains.insert(callee);
                         way
                     }
@@ -223,10 +226,22 @@ impl Needs {
             .enumerate()
             .map(|(index, (&way, function))| {
                 {
-            // A compiler gives a function one instruction set, so only assembly checks for its own AVX code.
-            let is_all_avx = function.features.intersects(avx) && !function.has_legacy_sse && !checks_itself[index];
-            [both(way, function), both(if is_all_avx && way >= Way::FromStart { Way::FromStart } else { behind_condition(way, index) }, function)]
-        }
+                    // A compiler gives a function one instruction set, so only assembly checks for its own AVX code.
+                    let is_all_avx = function.features.intersects(avx)
+                        && !function.has_legacy_sse
+                        && !checks_itself[index];
+                    [
+                        both(way, function),
+                        both(
+                            if is_all_avx && way >= Way::FromStart {
+                                Way::FromStart
+                            } else {
+                                behind_condition(way, index)
+                            },
+                            function,
+                        ),
+                    ]
+                }
             })
             .collect();
         let explicit =

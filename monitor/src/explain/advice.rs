@@ -41,16 +41,16 @@ fn compiler_flag(feature: &str) -> String {
 }
 
 fn how_to_avoid(needed: Features) -> String {
-    let has_avx512 = needed.intersects(Features::named_like("avx512"));
+    let is_past_v3 = needed.intersects(
+        Features::named_like("avx512")
+            | Features::named_like("amx")
+            | Features::named_like("avx_")
+            | Features::listed("gfni vaes vpclmulqdq"),
+    );
     let level = (2..=4)
         .find(|&level| Cpu::level(level).has(needed))
-        .map_or(if has_avx512 { 4 } else { 2 }, |level| level - 1);
-    let march = &Cpu::level(if needed.intersects(Cpu::level(4).features - Cpu::level(3).features) {
-        3
-    } else {
-        level
-    })
-    .name;
+        .map_or(if is_past_v3 { 3 } else { 2 }, |level| level - 1);
+    let march = &Cpu::level(level).name;
     let flags: Vec<_> = needed.names().map(compiler_flag).collect();
     format!(
         "Build for the oldest CPU that must run it, not with -march=native: -march={march}, or {} (Rust: -C target-cpu={march}; Go: GOAMD64={}). \
@@ -186,7 +186,7 @@ pub fn diagnose(
         let here = if this_cpu_has_it == Some(true) {
             "This CPU has it, so the crash was on another, or in a VM that hides it."
         } else {
-            "The CPU that it died on lacks it."
+            "Most likely the CPU that it died on lacks it."
         };
         (Cause::MissingFeature, format!("{name} needs {needed}. {here}{amx}"), Some(how_to_avoid(needed)))
     };

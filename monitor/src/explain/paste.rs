@@ -77,8 +77,15 @@ pub fn read(text: &str) -> Option<Clue> {
         .replace("&gt;", ">")
         .replace('\r', "\n");
     let after = |mark: &'static str| text.split(mark).skip(1);
-    let labelled =
-        || after("instruction bytes:").find_map(|rest| some(bytes_from(&rest.replace("\n>", " "))));
+    let labelled = || {
+        after("instruction bytes:").find_map(|rest| {
+            // The list may have been wrapped, but a number that merely follows it is no part of it.
+            let rest = rest.replace("\n>", " ");
+            let has_prefix = |word: &str| word.to_lowercase().starts_with("0x");
+            let style = has_prefix(words(&rest).next()?);
+            some(words(&rest).take_while(|word| has_prefix(word) == style).map_while(byte).collect())
+        })
+    };
     let julia =
         || after("Invalid instruction at ").find_map(|rest| some(bytes_from(rest.split_once(':')?.1)));
     let kernel = || {
@@ -137,7 +144,8 @@ fn listing(text: &str) -> Option<Clue> {
     let (first, rest) = lines
         .iter()
         .position(|(_, rest)| !bytes_from(rest).is_empty() || Fragment::from_text(rest).is_some())
-        .filter(|&at| at == 0 || marked.is_none()).map(|at| (at, lines[at].1))?;
+        .filter(|&at| at == 0 || marked.is_none())
+        .map(|at| (at, lines[at].1))?;
     let (mut bytes, start) = (bytes_from(rest), lines[first].0);
     for (address, rest) in &lines[first + 1..] {
         if !bytes.is_empty() && *address == start.wrapping_add(bytes.len() as u64) {

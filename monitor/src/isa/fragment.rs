@@ -97,8 +97,15 @@ impl Fragment {
         // AT&T adds a size, and both syntaxes write an immediate into names such as `vcmpltps`.
         let mut names = vec![word.to_owned(), word.get(..word.len().saturating_sub(1))?.to_owned()];
         names.truncate(if word.ends_with(['b', 'w', 'l', 'q', 'x', 'y']) { 2 } else { 1 });
-        for stem in ["vpcom", "vpcmp", "vcmp", "cmp", "vpclmul", "pclmul"].into_iter().filter(|stem| word.starts_with(stem)) {
-            names.extend([3, 2, 1].into_iter().filter_map(|kept| Some(format!("{stem}{}", word.get(word.len() - kept..)?))));
+        for stem in ["vpcom", "vpcmp", "vcmp", "cmp", "vpclmul", "pclmul"]
+            .into_iter()
+            .filter(|stem| word.starts_with(stem))
+        {
+            names.extend(
+                [3, 2, 1]
+                    .into_iter()
+                    .filter_map(|kept| Some(format!("{stem}{}", word.get(word.len() - kept..)?))),
+            );
         }
         let has = |part: &str| text.contains(part);
         let width = [("tmm", Width::Amx), ("zmm", Width::V512), ("ymm", Width::V256), ("xmm", Width::V128)]

@@ -46,7 +46,7 @@ pub fn process_inputs(pid: u32) -> Result<Vec<Input>> {
     let (mappings, memory) =
         (Mapping::list(pid).with_context(refused)?, std::fs::File::open(format!("/proc/{pid}/mem")));
     anyhow::ensure!(!mappings.is_empty(), "process {pid} has no code: it has exited, or is a kernel thread");
-let (mut inputs, mut regions, mut kept) = (Vec::<Input>::new(), Vec::<(u64, Vec<u8>)>::new(), 0);
+    let (mut inputs, mut regions, mut kept) = (Vec::<Input>::new(), Vec::<(u64, Vec<u8>)>::new(), 0);
     for Mapping { addresses, backing, .. } in mappings {
         match backing {
             Backing::File(file)

@@ -78,10 +78,13 @@ fn the_assembler_agrees_on_features() -> Result<()> {
                 .filter_map(|name| name.as_str())
                 .map(str::to_owned)
                 .collect();
-            if let Some(text) = texts
-                .get(site["address"].as_str().unwrap_or_default())
-                .filter(|text| !text.contains(['#', '<']) && !text.contains("rex") && !text.starts_with("data16") && !text.starts_with("addr32") && !text.starts_with("ds "))
-            {
+            if let Some(text) = texts.get(site["address"].as_str().unwrap_or_default()).filter(|text| {
+                !text.contains(['#', '<'])
+                    && !text.contains("rex")
+                    && !text.starts_with("data16")
+                    && !text.starts_with("addr32")
+                    && !text.starts_with("ds ")
+            }) {
                 forms.entry(names).or_insert_with(std::collections::BTreeSet::new).insert(text.to_string());
             }
         }
@@ -116,9 +119,10 @@ fn the_assembler_agrees_on_features() -> Result<()> {
 
 fn gcc_agrees_on_cpus() -> Result<()> {
     // GCC leaves these out for some CPUs that have them, or the reverse.
-    let disputed = Features::listed("aes xsave fpu cmov user_shstk rdpru xsaves keylocker avx512_vp2intersect");
+    let disputed =
+        Features::listed("aes xsave fpu cmov user_shstk rdpru xsaves keylocker avx512_vp2intersect");
     let mut wrong = Vec::new();
-for name in Cpu::names() {
+    for name in Cpu::names() {
         let Ok(flags) =
             simdtop_tests::shell(&format!("gcc -march={name} -Q --help=target -xc /dev/null -fsyntax-only"))
                 .text()

@@ -34,11 +34,13 @@ fn a_v3_build_fails_with_its_first_sites() -> Result<()> {
             file["verdict"] == "fails"
                 && lists(&file, "required", "fma")
                 && !lists(&file, "dispatched", "fma"),
-            "{:.400}", file.to_string()
+            "{:.400}",
+            file.to_string()
         );
         ensure!(
             file["evidence"][0]["instruction"].as_str().is_some_and(|text| text.starts_with('v')),
-            "{:.400}", file.to_string()
+            "{:.400}",
+            file.to_string()
         );
     }
     scratch.shell("$simdtop scan -t nehalem plain").fails_with(1)?;
@@ -59,7 +61,8 @@ fn checked_and_cloned_code_is_dispatched() -> Result<()> {
     {
         ensure!(
             file["verdict"] == "runs" && file["required"] == json!([]) && lists(file, "dispatched", "avx"),
-            "{:.400}", file.to_string()
+            "{:.400}",
+            file.to_string()
         );
     }
     Ok(())
@@ -165,7 +168,7 @@ fn damaged_files_never_crash_it() -> Result<()> {
 
 fn a_process_includes_its_generated_code() -> Result<()> {
     need_avx2()?;
-    let running = workload("--generated divide256").start()?;
+    let running = workload("mix --seconds 30 --place generated v256_divide").start()?;
     simdtop_tests::eventually("the generated code", || {
         let report = simdtop(&format!("scan --json -p {}", running.pid())).json()?;
         let has = |part: &str| {
