@@ -17,8 +17,11 @@ pub mod model;
 pub mod capture;
 pub mod history;
 pub mod scan;
+pub mod translate;
 
 pub mod explain;
+pub mod mix;
+pub mod trap;
 
 pub mod pipeline;
 

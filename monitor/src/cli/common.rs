@@ -98,6 +98,22 @@ pub fn class(text: &str) -> Result<Class> {
     }
 }
 
+pub fn warn(text: &str) {
+    let _ = writeln!(io::stderr(), "simdtop: {}", crate::output::words::printable(text));
+}
+
+/// A program can be told of fewer features than this CPU has, but not of more.
+pub fn warn_of_missing_features(cpu: &Cpu) {
+    // Hypervisors and kernels hide these, and nothing is chosen by them.
+    let minor =
+        crate::isa::Features::listed("pku user_shstk mwaitx xsaves keylocker uintr enqcmd ptwrite waitpkg");
+    if let Some(missing) =
+        native().map(|own| cpu.features - own.features - minor).filter(|missing| !missing.is_empty())
+    {
+        warn(&format!("this CPU lacks {missing}, so the program may choose other code than on {}", cpu.name));
+    }
+}
+
 pub fn rate() -> clap::builder::RangedI64ValueParser<u32> {
     clap::value_parser!(u32).range(1..=i64::from(MAX_RATE_HZ))
 }

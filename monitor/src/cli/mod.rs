@@ -6,6 +6,7 @@ mod explain;
 mod export;
 mod generate;
 mod interrupt;
+mod mix;
 mod past;
 mod presentation;
 mod profile;
@@ -16,6 +17,7 @@ mod scan;
 mod self_test;
 mod subject;
 mod top;
+mod trap;
 
 use clap::{CommandFactory, Parser};
 use std::{
@@ -38,6 +40,10 @@ struct Cli {
 enum Command {
     /// Profile a program, down to the guilty instruction and its callers
     Profile(profile::Arguments),
+    /// Report each site of a class of instructions, the first time that it runs
+    Trap(trap::Arguments),
+    /// Count every instruction that a command runs, exactly
+    Mix(mix::Arguments),
     /// List the features that files or processes use, and say whether they will run on a CPU
     Scan(scan::Arguments),
     /// Say why a program died of an illegal instruction, from its crash message or core file
@@ -63,6 +69,8 @@ pub fn main() -> ExitCode {
     let result = match cli.command {
         None => top::run(cli.top),
         Some(Command::Profile(arguments)) => profile::run(arguments),
+        Some(Command::Trap(arguments)) => trap::run(arguments),
+        Some(Command::Mix(arguments)) => mix::run(arguments),
         Some(Command::Scan(arguments)) => scan::run(arguments),
         Some(Command::Explain(arguments)) => explain::run(arguments),
         Some(Command::Record(arguments)) => record::run(arguments),

@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
-use super::common::{Pids, class, cpu, ends_with, find_targets, open_report};
+use super::common::{Pids, class, cpu, ends_with, find_targets, open_report, warn};
 use crate::{
     isa::{Class, Cpu},
-    output::{json::write_line, verdicts::write_file, words::printable},
+    output::{json::write_line, verdicts::write_file},
     scan::{Input, Request, Verdict, process_inputs, scan},
 };
 
@@ -59,11 +59,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let reports = scan(inputs, &request, follow_libraries);
     ensure!(!reports.is_empty(), "there are no ELF files or archives there");
     for (report, error) in reports.iter().filter_map(|report| Some((report, report.error.as_ref()?))) {
-        writeln!(
-            std::io::stderr(),
-            "simdtop: {}",
-            printable(&format!("{}: {error}", report.path.display()))
-        )?;
+        warn(&format!("{}: {error}", report.path.display()));
     }
     if arguments.json || ends_with(arguments.output.as_deref(), ".json") {
         #[derive(serde::Serialize)]

@@ -19,8 +19,6 @@ use super::{
 use crate::process::{Target, launch};
 
 const EXIT_POLL: Duration = Duration::from_millis(50);
-/// A command that is told to end gets this long before it is killed.
-const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Subject {
@@ -29,10 +27,10 @@ pub struct Subject {
     pid: Vec<Pids>,
     /// End after this long; a command that was started is then terminated
     #[arg(long, value_name = "SECS", value_parser = seconds)]
-    duration: Option<Duration>,
+    pub duration: Option<Duration>,
     /// A command to start, which is watched with its children
     #[arg(value_name = "CMD", trailing_var_arg = true)]
-    command: Vec<OsString>,
+    pub command: Vec<OsString>,
 }
 
 impl Subject {
@@ -76,9 +74,6 @@ impl Subject {
         }
         let mut child = launch::spawn(&mut launch::command(&self.command))?;
         let (pid, mut timed_out) = (Pid::from_child(&child), false);
-        // At a terminal, Ctrl-C has reached the command too.
-        let shares_ctrl_c = std::fs::File::open("/dev/tty")
-            .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()));
         loop {
             if let Some(status) = child.try_wait()? {
                 exit_on_next_signal();
@@ -86,10 +81,10 @@ impl Subject {
             }
             let pass_on = tokio::select! {
                 _ = child_changed.recv() => continue,
-                _ = interrupt.recv() => if shares_ctrl_c { continue } else { Signal::INT },
+                _ = interrupt.recv() => if launch::shares_ctrl_c() { continue } else { Signal::INT },
                 _ = terminate.recv() => Signal::TERM,
                 () = sleep_until(deadline) => {
-                    deadline += GRACE;
+                    deadline += launch::GRACE;
                     if std::mem::replace(&mut timed_out, true) { Signal::KILL } else { Signal::TERM }
                 }
             };

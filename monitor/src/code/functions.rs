@@ -1,6 +1,6 @@
 //! Finds a file's functions, and what each uses and refers to.
 
-use iced_x86::{EncodingKind, FlowControl, Instruction, Mnemonic, OpKind};
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use super::{
     binary::{Binary, Link, Root},
     walk::{Trust, is_padding, walk},
 };
-use crate::isa::{Cpu, Features, Mode, Width, operand_width, skim};
+use crate::isa::{Cpu, Features, Mode, Upper, Width, operand_width, skim, upper_effect};
 
 /// Each round follows the calls of the functions that the last one found.
 const MAX_ROUNDS: usize = 200;
@@ -101,8 +101,7 @@ impl Function {
                 function.features |= features - baseline;
                 function.always |= if is_always { features - baseline } else { Features::NONE };
                 function.widths |= 1 << operand_width(instruction) as u32;
-                function.has_legacy_sse |= instruction.encoding() == EncodingKind::Legacy
-                    && (instruction.op0_register().is_xmm() || instruction.op1_register().is_xmm());
+                function.has_legacy_sse |= upper_effect(instruction) == Some(Upper::Suffers);
             }
             function.note_use(binary, instruction, &mut is_always, with_uses);
         });

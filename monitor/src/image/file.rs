@@ -36,6 +36,17 @@ pub fn open_mapped(pid: u32, mapping: &Mapping, file: &FileId) -> Result<Reader>
     open_regular(&handle.context("the file is gone or out of reach")?).map(Reader::new)
 }
 
+pub fn has_section(pid: u32, mapping: &Mapping, name: &str) -> bool {
+    let Backing::File(file) = &mapping.backing else { return false };
+    let read = || -> Result<bool> {
+        use object::read::elf::FileHeader;
+        let reader = open_mapped(pid, mapping, file)?;
+        let sections = object::elf::FileHeader64::parse(&reader)?.sections(object::LittleEndian, &reader)?;
+        Ok(sections.section_by_name(object::LittleEndian, name.as_bytes()).is_some())
+    };
+    read().unwrap_or(false)
+}
+
 /// A file within a process's root, or else within our own.
 pub fn open_named(pid: Option<u32>, path: &Path) -> Result<File> {
     open_regular(&look_within(&pid.map_or("/".into(), |pid| format!("/proc/{pid}/root")), path)?)

@@ -53,8 +53,21 @@ impl Mapping {
     /// The executable mappings of a running process. procfs would refuse them all for one path
     /// that is not UTF-8.
     pub fn list(pid: impl std::fmt::Display) -> std::io::Result<Vec<Self>> {
+        Ok(Self::list_with_change(pid)?.into_iter().map(|(mapping, _)| mapping).collect())
+    }
+
+    /// Each with whether its code can change without a system call: it is writable, or shared.
+    pub fn list_with_change(pid: impl std::fmt::Display) -> std::io::Result<Vec<(Self, bool)>> {
         let maps = std::fs::read(format!("/proc/{pid}/maps"))?;
-        Ok(maps.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
+        let can_change = |line: &[u8]| {
+            line.split(|&byte| byte == b' ')
+                .nth(1)
+                .is_some_and(|permissions| permissions.iter().any(|letter| b"ws".contains(letter)))
+        };
+        Ok(maps
+            .split(|&byte| byte == b'\n')
+            .filter_map(|line| Some((Self::parse(line)?, can_change(line))))
+            .collect())
     }
 
     fn parse(line: &[u8]) -> Option<Self> {

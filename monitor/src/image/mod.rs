@@ -18,12 +18,13 @@ mod symbols;
 mod unwind_table;
 mod unwinder;
 
+pub use file::has_section;
 pub use go::GoTable;
 pub use lines::SourceLine;
 pub use mapping::{Backing, Change, FileId, Mapping, MappingEvent};
 pub use on_disk::{functions_in, source_lines_in};
 pub use places::{KERNEL, MayRead, Moment, Place, Places, Site};
-pub use rule::StackCopy;
+pub use rule::{Registers, StackCopy};
 pub use symbols::{Function, demangle};
 pub use unwinder::{Unwinder, Unwound};
 

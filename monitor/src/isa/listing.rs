@@ -10,6 +10,17 @@ pub fn decoder(bytes: &[u8], address: u64, mode: Mode) -> Decoder<'_> {
     Decoder::with_ip(mode as u32, bytes, address, DecoderOptions::NONE)
 }
 
+/// The same instruction, as it reads at another address.
+pub fn moved_to(mut instruction: Instruction, address: u64) -> Instruction {
+    let distance = address.wrapping_sub(instruction.ip());
+    instruction.set_ip(address);
+    if instruction.is_ip_rel_memory_operand() || instruction.op0_kind() == iced_x86::OpKind::NearBranch64 {
+        // A branch's target is kept in the same field.
+        instruction.set_memory_displacement64(instruction.memory_displacement64().wrapping_add(distance));
+    }
+    instruction
+}
+
 pub struct Listing {
     pub instructions: Vec<Instruction>,
     /// For each jump target, the indices of the jumps that lead to it.

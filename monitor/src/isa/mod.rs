@@ -1,6 +1,7 @@
 //! From bytes to instructions, widths and blocks. Pure, and the only user of the decoder.
 
 mod class;
+mod effects;
 mod features;
 mod fragment;
 mod frame;
@@ -13,11 +14,12 @@ mod width;
 mod window;
 
 pub use class::Class;
+pub use effects::{MemoryUse, Upper, category, upper_effect};
 pub use features::Features;
 pub use fragment::Fragment;
 pub use frame::{CALLEE_SAVED, Frame, RBP, RSP, frames};
 pub use iced_x86::{Instruction, Mnemonic};
-pub use listing::{Listing, decoder, split_functions};
+pub use listing::{Listing, decoder, moved_to, split_functions};
 pub use shape::{Reading, Shape};
 pub use skim::skim;
 pub use target::Cpu;

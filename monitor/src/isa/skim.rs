@@ -55,6 +55,7 @@ fn learn(key: usize) -> u8 {
 /// `refers_to` gets what they call, jump far to, or take the address of.
 pub fn skim(bytes: &[u8], length: usize, address: u64, mut refers_to: impl FnMut(u64)) -> Option<Width> {
     let (mut at, mut all, mut slow) = (0, 0, decoder(bytes, address, Mode::Bits64));
+    let (mut ends, mut count) = ([0; 64], 0);
     while at < length {
         let word = u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?);
         let has_rex = word & 0xf0 == 0x40;
@@ -76,11 +77,16 @@ pub fn skim(bytes: &[u8], length: usize, address: u64, mut refers_to: impl FnMut
         }
         at += usize::from(entry & LENGTH);
         all |= entry;
-        if entry & REFERS != 0 {
-            refers_to(
-                (address + at as u64)
-                    .wrapping_add_signed(i32::from_le_bytes(*bytes.get(..at)?.last_chunk()?).into()),
-            );
+        // Gathered without a branch, which would be mispredicted at every call.
+        ends[count % 64] = at;
+        count += usize::from(entry & REFERS != 0);
+        if count == ends.len() || at >= length {
+            for &end in &ends[..std::mem::take(&mut count)] {
+                refers_to(
+                    (address + end as u64)
+                        .wrapping_add_signed(i32::from_le_bytes(*bytes.get(..end)?.last_chunk()?).into()),
+                );
+            }
         }
     }
     (at == length).then_some(if all & IS_V128 != 0 { Width::V128 } else { Width::Scalar })

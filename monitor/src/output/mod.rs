@@ -1,11 +1,13 @@
 //! Snapshots as text, JSON and CSV.
 
+pub mod catches;
 pub mod columns;
 pub mod cpus;
 pub mod csv;
 pub mod export;
 pub mod findings;
 pub mod json;
+pub mod mix;
 pub mod profile;
 pub mod report;
 pub mod text;

@@ -22,6 +22,15 @@ pub fn percent(fraction: Option<f64>) -> String {
     }
 }
 
+/// With a comma between thousands.
+pub fn grouped(count: u64) -> String {
+    if count < 1000 { count.to_string() } else { format!("{},{:03}", grouped(count / 1000), count % 1000) }
+}
+
+pub fn plural(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
+}
+
 pub fn ghz(ghz: Option<f64>) -> String {
     ghz.map_or("-".into(), |ghz| format!("{ghz:.2}"))
 }

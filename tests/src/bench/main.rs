@@ -6,6 +6,7 @@ mod model;
 mod profile;
 mod pty;
 mod scan;
+mod translator;
 
 use anyhow::Result;
 use simdtop_tests::{Run, Scratch, Skip};
@@ -63,6 +64,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("recorder", history::recorder),
     ("synthetic history", history::synthetic),
     ("scan", scan::run),
+    ("translator", translator::run),
 ];
 
 fn main() -> Result<ExitCode> {

@@ -27,13 +27,16 @@ mod explain;
 mod guest;
 mod history;
 mod identity;
+mod mix;
 mod names;
 mod profile;
+mod real_mixes;
 mod real_profiles;
 mod real_programs;
 mod real_scans;
 mod scan;
 mod screen;
+mod trap;
 mod widths;
 
 #[derive(Parser)]
@@ -61,9 +64,17 @@ fn main() -> ExitCode {
         history::TESTS,
         scan::TESTS,
         explain::TESTS,
+        mix::TESTS,
+        trap::TESTS,
     ];
     if arguments.full {
-        suites.extend([real_programs::TESTS, real_profiles::TESTS, real_scans::TESTS, engines::TESTS]);
+        suites.extend([
+            real_programs::TESTS,
+            real_profiles::TESTS,
+            real_scans::TESTS,
+            real_mixes::TESTS,
+            engines::TESTS,
+        ]);
     }
     if let Some(guest) = arguments.guest {
         suites = vec![guest.tests()];

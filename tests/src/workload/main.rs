@@ -2,6 +2,7 @@
 
 mod kernels;
 mod mix;
+mod step;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -19,6 +20,11 @@ enum Workload {
     /// Copies 8 bytes at a time with libc's memcpy, whose wide paths lie close by but never run
     ShortCopies {
         seconds: f64,
+    },
+    /// Single-steps a command, and prints its number of instructions on stderr
+    Step {
+        #[arg(trailing_var_arg = true, required = true)]
+        command: Vec<String>,
     },
     /// Reads the time over and over
     ReadClock {
@@ -71,6 +77,7 @@ fn main() -> Result<()> {
                 }
             }
         }
+        Workload::Step { command } => eprintln!("{}", step::count(&command)?),
         Workload::ReadClock { seconds } => {
             let start = Instant::now();
             while start.elapsed().as_secs_f64() < seconds {}

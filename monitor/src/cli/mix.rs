@@ -1,0 +1,108 @@
+//! `simdtop mix`: the exact instruction mix of a command.
+
+use anyhow::{Context, Result};
+use std::{
+    ffi::OsString,
+    io::{self, IsTerminal, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use super::common::{cpu, ends_with, open_report, read_text, seconds, warn, warn_of_missing_features};
+use crate::{
+    isa::{Cpu, Syntax},
+    mix::{Counter, Mix},
+    output::{json::write_line, mix as formats, words::grouped},
+    translate::{Settings, Tracer},
+};
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Answer `cpuid` as this CPU would, so that the program chooses the code that it would there
+    #[arg(long = "as", value_name = "CPU", value_parser = cpu)]
+    pose_as: Option<Cpu>,
+    /// Compare two results that were saved as JSON, and run nothing
+    #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], conflicts_with_all = ["command", "pose_as", "duration"])]
+    compare: Vec<PathBuf>,
+    /// Terminate the command after this long
+    #[arg(long, value_name = "SECS", value_parser = seconds)]
+    duration: Option<Duration>,
+    /// The rows of each list in the text
+    #[arg(long, value_name = "COUNT", default_value_t = 10)]
+    top: usize,
+    /// The syntax of instructions
+    #[arg(long, value_enum, default_value_t)]
+    syntax: Syntax,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write to this file; .json chooses the format [default: stderr]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The command, which is counted with its children
+    #[arg(value_name = "CMD", trailing_var_arg = true, required_unless_present = "compare")]
+    command: Vec<OsString>,
+}
+
+fn saved(path: &Path) -> Result<Mix> {
+    let text = std::fs::File::open(path)
+        .map_err(Into::into)
+        .and_then(read_text)
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    let mix: Mix = serde_json::from_str(&text).with_context(|| {
+        format!("{} is not a saved mix: make one with `simdtop mix -o FILE.json`", path.display())
+    })?;
+    mix.gaps.iter().for_each(|gap| warn(&format!("{} is not exact: {gap}", path.display())));
+    Ok(mix)
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let is_json = arguments.json || ends_with(arguments.output.as_deref(), ".json");
+    let mut out = open_report(arguments.output.as_deref(), arguments.compare.is_empty())?;
+    if let [before, after] = &arguments.compare[..] {
+        let (before, after) = (saved(before)?, saved(after)?);
+        let changes = formats::changes(&before, &after);
+        let whole = serde_json::json!({"exact": before.exact && after.exact, "changes": changes});
+        if is_json {
+            write_line(&mut out, &whole)
+        } else {
+            formats::write_changes(&mut out, &changes, arguments.top)
+        }?;
+        out.flush()?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    arguments.pose_as.iter().for_each(warn_of_missing_features);
+    let settings = Settings {
+        counts: true,
+        dirty_uppers: false,
+        pose_as: arguments.pose_as,
+        duration: arguments.duration,
+    };
+    let mut tracer = Tracer::launch(&arguments.command, settings)?;
+    let (start, mut shown) = (Instant::now(), 0);
+    let mut counter = Counter::new(|total: &dyn Fn() -> u64| {
+        if start.elapsed() > PROGRESS_EVERY * (shown + 1) && io::stderr().is_terminal() {
+            shown += 1;
+            let _ = write!(
+                io::stderr(),
+                "simdtop: {} instructions in {} s\x1b[K\r",
+                grouped(total()),
+                start.elapsed().as_secs()
+            );
+        }
+    });
+    tracer.follow(&mut counter)?;
+    let mix = counter.finish(tracer.gaps(), arguments.syntax);
+    if shown > 0 {
+        write!(io::stderr(), "\x1b[K")?;
+    }
+    if is_json { write_line(&mut out, &mix) } else { formats::write(&mut out, &mix, arguments.top) }?;
+    out.flush()?;
+    if arguments.output.is_some() {
+        mix.gaps.iter().for_each(|gap| warn(&format!("not exact: {gap}")));
+    }
+    Ok(ExitCode::from(tracer.finish()))
+}

@@ -1,0 +1,129 @@
+//! Signals. The kernel builds the handler's frame from the program's own state, so handlers,
+//! unwinders and core files see its own addresses.
+
+use anyhow::Result;
+use std::{
+    io,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Observer,
+    space::{Position, Space},
+    syscalls::Call,
+    tracee::{Regs, Tracee},
+    tracer::Tracer,
+};
+
+const ERESTARTNOHAND: i64 = 514;
+const TRAP_TRACE: i32 = 2;
+const MAX_NESTING: usize = 64;
+/// A timer that fires this often in a row, each time this soon after a handler's return, leaves the program no time to run.
+const FLOOD: (u32, Duration) = (4, Duration::from_micros(200));
+
+#[derive(Default)]
+pub struct Signals {
+    /// Until the next stop shows whether a handler took it: the registers in the copy, and the program's own.
+    delivering: Option<(Regs, Position)>,
+    saved_mask: Option<u64>,
+    /// The dirty state of the code that each running handler interrupted. A handler starts clean.
+    pub interrupted: Vec<u32>,
+    pub returned_at: Option<Instant>,
+    flooding: u32,
+}
+
+impl Signals {
+    pub fn block(&mut self, tracee: Tracee) -> io::Result<()> {
+        let mask = tracee.swap_signal_mask(u64::MAX)?;
+        self.saved_mask.get_or_insert(mask);
+        Ok(())
+    }
+
+    pub fn unblock(&mut self, tracee: Tracee) -> io::Result<()> {
+        self.saved_mask.take().map_or(Ok(()), |mask| tracee.swap_signal_mask(mask).map(drop))
+    }
+
+    pub fn finish_delivery(
+        &mut self,
+        regs: &mut Regs,
+        space: &mut Space,
+        area: usize,
+        call: &mut Option<Call>,
+    ) -> io::Result<()> {
+        let Some((raw, position)) = self.delivering.take() else { return Ok(()) };
+        if (regs.rip, regs.rsp) == (position.regs.rip, position.regs.rsp) {
+            *regs = raw;
+            // An ignored signal interrupts a call only because we trace it.
+            if position.point.is_after_syscall
+                && raw.rax as i64 == -i64::from(libc::EINTR)
+                && raw.orig_rax as i64 >= 0
+            {
+                regs.rax = -ERESTARTNOHAND as u64;
+            }
+            return Ok(());
+        }
+        space.leave(&position);
+        call.take().into_iter().try_for_each(|call| call.undo(space, &position))?;
+        self.interrupted.drain(..self.interrupted.len().saturating_sub(MAX_NESTING));
+        self.interrupted.push(space.cache.region.dirty(area)?);
+        space.cache.region.set_dirty(area, 0)
+    }
+}
+
+impl Tracer {
+    pub(super) fn on_signal(
+        &mut self,
+        tracee: Tracee,
+        regs: Regs,
+        signal: i32,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let (mut info, (thread, space)) = (tracee.signal_info()?, self.parts(tracee)?);
+        let (position, id, is_fault) = (space.position(regs, thread.area)?, thread.space, info.code > 0);
+        let offset = space.cache.region.offset_of(regs.rip);
+        let is_in_routine = offset.is_some_and(|offset| offset < super::region::STUBS.start);
+        let obstacle = match signal {
+            libc::SIGTRAP if info.code == TRAP_TRACE && offset.is_none() => Some(format!(
+                "simdtop cannot decode the instruction before {:x}, which may be APX or AVX10.2",
+                regs.rip
+            )),
+            libc::SIGTRAP | libc::SIGSYS if is_fault && is_in_routine => {
+                Some("its sandbox forbids a system call that simdtop needs".into())
+            }
+            libc::SIGSEGV | libc::SIGBUS if is_fault && position.point.is_checking => {
+                Some("its generated code cannot be read".into())
+            }
+            _ => None,
+        };
+        if let Some(why) = obstacle {
+            self.release(id, Some(&why));
+            return self.let_go(tracee, regs, 0, observer);
+        }
+        // Ticks that come faster than they are handled merge anyway.
+        let is_tick = matches!(info.code, libc::SI_KERNEL | libc::SI_TIMER)
+            && !matches!(signal, libc::SIGSEGV | libc::SIGTRAP | libc::SIGBUS);
+        let signals = &mut thread.signals;
+        signals.flooding = if is_tick && signals.returned_at.is_some_and(|time| time.elapsed() < FLOOD.1) {
+            signals.flooding + 1
+        } else {
+            0
+        };
+        if signals.flooding > FLOOD.0 {
+            return self.go_on(tracee, regs, observer);
+        }
+        if is_fault
+            && info.address == regs.rip
+            && matches!(signal, libc::SIGILL | libc::SIGFPE | libc::SIGTRAP | libc::SIGSYS)
+        {
+            info.address = position.regs.rip;
+            tracee.set_signal_info(info)?;
+        }
+        if space.is_released {
+            return self.let_go(tracee, regs, signal, observer);
+        }
+        tracee.set_regs(&position.regs)?;
+        signals.delivering = Some((regs, position));
+        // It pauses again at the handler's first instruction, or here if there is no handler.
+        Ok(tracee.interrupt().and_then(|()| tracee.resume(signal))?)
+    }
+}

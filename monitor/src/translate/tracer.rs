@@ -1,0 +1,372 @@
+//! Waits for the program's threads, and deals with each stop.
+
+use anyhow::{Result, bail};
+use foldhash::HashMap;
+use std::{
+    collections::BTreeSet,
+    ffi::OsString,
+    io::{self, Read},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use super::{
+    Observer, Settings,
+    family::Birth,
+    signals::Signals,
+    space::Space,
+    syscalls::Call,
+    tracee::{Regs, Stop, Tracee, wait},
+};
+use crate::process::launch::{CannotStart, GRACE, shares_ctrl_c};
+
+/// A bit for each signal that we have had.
+static SIGNALS: AtomicU64 = AtomicU64::new(0);
+const OUR_SIGNALS: [i32; 3] = [libc::SIGALRM, libc::SIGINT, libc::SIGTERM];
+const TICK_US: i64 = 200_000;
+const MAX_GAPS: usize = 20;
+
+extern "C" fn note_signal(signal: i32) {
+    SIGNALS.fetch_or(1 << signal, Relaxed);
+}
+
+/// These signals then end a wait. The timer also bounds the delay of one that comes just before it.
+fn catch_signals(is_on: bool) {
+    let interval = libc::timeval { tv_sec: 0, tv_usec: if is_on { TICK_US } else { 0 } };
+    // SAFETY: the structs are plain, and the handler only sets a bit.
+    unsafe {
+        for signal in OUR_SIGNALS {
+            let off = if signal == libc::SIGALRM { libc::SIG_IGN } else { libc::SIG_DFL };
+            let sa_sigaction = if is_on { note_signal as *const () as usize } else { off };
+            libc::sigaction(
+                signal,
+                &libc::sigaction { sa_sigaction, ..std::mem::zeroed() },
+                std::ptr::null_mut(),
+            );
+        }
+        libc::setitimer(
+            libc::ITIMER_REAL,
+            &libc::itimerval { it_interval: interval, it_value: interval },
+            std::ptr::null_mut(),
+        );
+    }
+}
+
+pub(super) struct Thread {
+    pub pid: u32,
+    pub space: usize,
+    pub area: usize,
+    pub signals: Signals,
+    pub call: Option<Call>,
+}
+
+#[derive(Clone, Copy)]
+enum Deadline {
+    Terminate,
+    Kill,
+    Release(&'static str),
+}
+
+pub struct Tracer {
+    pub(super) settings: Settings,
+    pub(super) root: Tracee,
+    program: OsString,
+    start_failure: io::PipeReader,
+    pub(super) has_started: bool,
+    pub(super) spaces: HashMap<usize, Space>,
+    pub(super) next_space: usize,
+    pub(super) threads: HashMap<Tracee, Thread>,
+    pub(super) births: HashMap<Tracee, Birth>,
+    /// Why some instructions went unseen.
+    gaps: BTreeSet<String>,
+    status: Option<u8>,
+    /// We ended the run, so the program's status means nothing.
+    pub(super) was_cut_short: bool,
+    /// The process that was left stopped for a debugger.
+    pub left_stopped: Option<u32>,
+    pub(super) is_releasing: bool,
+    deadline: Option<(Instant, Deadline)>,
+}
+
+impl Tracer {
+    pub fn launch(words: &[OsString], settings: Settings) -> Result<Self> {
+        crate::host::access::raise_open_file_limit();
+        let (root, start_failure) = Tracee::launch(words)?;
+        Ok(Self {
+            deadline: settings.duration.map(|duration| (Instant::now() + duration, Deadline::Terminate)),
+            program: words.first().cloned().unwrap_or_default(),
+            settings,
+            root,
+            start_failure,
+            has_started: false,
+            spaces: HashMap::default(),
+            next_space: 0,
+            threads: HashMap::default(),
+            births: HashMap::default(),
+            gaps: BTreeSet::new(),
+            status: None,
+            was_cut_short: false,
+            left_stopped: None,
+            is_releasing: false,
+        })
+    }
+
+    pub fn gaps(&self) -> Vec<String> {
+        self.gaps.iter().cloned().collect()
+    }
+
+    pub(super) fn note_gap(&mut self, gap: String) {
+        self.gaps.insert(if self.gaps.len() < MAX_GAPS { gap } else { "there were more such gaps".into() });
+    }
+
+    /// Returns once no thread is followed any more.
+    pub fn follow(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        catch_signals(true);
+        let result = self.follow_all(observer);
+        catch_signals(false);
+        result?;
+        let mut error = [0; 4];
+        if !self.has_started && self.start_failure.read_exact(&mut error).is_ok() {
+            bail!(CannotStart(
+                self.program.to_string_lossy().into_owned(),
+                io::Error::from_raw_os_error(i32::from_ne_bytes(error))
+            ));
+        }
+        Ok(())
+    }
+
+    fn follow_all(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        while !self.has_started && self.status.is_none()
+            || !self.threads.is_empty()
+            || self.births.values().any(Birth::has_parent)
+        {
+            match wait(-1) {
+                Ok((tracee, stop)) => match self.on_stop(tracee, stop, observer) {
+                    // It was killed meanwhile, and we will hear of that.
+                    Err(error)
+                        if error
+                            .downcast_ref::<io::Error>()
+                            .is_some_and(|error| error.raw_os_error() == Some(libc::ESRCH)) => {}
+                    result => result?,
+                },
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if error.raw_os_error() == Some(libc::ECHILD) => {
+                    self.births.clear();
+                    self.threads
+                        .keys()
+                        .copied()
+                        .collect::<Vec<_>>()
+                        .into_iter()
+                        .try_for_each(|tracee| self.on_gone(tracee, observer))?;
+                    break;
+                }
+                Err(error) => return Err(error.into()),
+            }
+            if SIGNALS.load(Relaxed) != 0 {
+                self.on_tick(SIGNALS.swap(0, Relaxed), observer)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The status to exit with. It waits for a command that was let go.
+    pub fn finish(mut self) -> u8 {
+        while self.status.is_none() && self.left_stopped.is_none() {
+            match wait(-1) {
+                Ok((tracee, Stop::Gone(status))) if tracee == self.root => self.status = Some(status),
+                Ok((tracee, _)) => drop(tracee.detach(0)),
+                Err(_) => break,
+            }
+        }
+        self.status.filter(|_| !self.was_cut_short).unwrap_or(0)
+    }
+
+    fn signal_root(&self, signal: rustix::process::Signal) {
+        if let Some(pid) = rustix::process::Pid::from_raw(self.root.0).filter(|_| self.status.is_none()) {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
+    }
+
+    fn wait_then(&mut self, grace: Duration, then: Deadline) {
+        self.deadline = Some((Instant::now() + grace, then));
+    }
+
+    fn on_tick(&mut self, signals: u64, observer: &mut dyn Observer) -> Result<()> {
+        use rustix::process::Signal;
+        for signal in
+            [Signal::INT, Signal::TERM].into_iter().filter(|signal| signals >> signal.as_raw() & 1 == 1)
+        {
+            if signal == Signal::TERM || !shares_ctrl_c() {
+                self.signal_root(signal);
+            }
+            if !matches!(self.deadline, Some((_, Deadline::Release(_)))) {
+                self.wait_then(GRACE, Deadline::Release("it went on after the interrupt"));
+            }
+        }
+        match self.deadline.take_if(|(time, _)| *time <= Instant::now()) {
+            Some((_, Deadline::Terminate)) => {
+                self.was_cut_short = true;
+                self.signal_root(Signal::TERM);
+                self.wait_then(GRACE, Deadline::Kill);
+            }
+            Some((_, Deadline::Kill)) => self.signal_root(Signal::KILL),
+            Some((_, Deadline::Release(why))) => self.release_all(Some(why)),
+            None => {}
+        }
+        observer.tick(&|| self.spaces.values().map(Space::instructions).sum())
+    }
+
+    /// Sends a process's threads back to their own code, which they then run unseen.
+    pub(super) fn release(&mut self, id: usize, why: Option<&str>) {
+        let Some(space) = self.spaces.get_mut(&id).filter(|space| !space.is_released) else { return };
+        space.is_released = true;
+        if let Some(gap) =
+            why.map(|why| format!("{} ({}) was not followed to its end: {why}", space.name(), space.pid))
+        {
+            self.note_gap(gap);
+        }
+        self.threads
+            .iter()
+            .filter(|(_, thread)| thread.space == id)
+            .for_each(|(tracee, _)| drop(tracee.interrupt()));
+    }
+
+    pub(super) fn release_all(&mut self, why: Option<&str>) {
+        self.is_releasing = true;
+        self.spaces.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.release(id, why));
+    }
+
+    pub(super) fn parts(&mut self, tracee: Tracee) -> io::Result<(&mut Thread, &mut Space)> {
+        let thread = self.threads.get_mut(&tracee);
+        thread
+            .and_then(|thread| self.spaces.get_mut(&thread.space).map(|space| (thread, space)))
+            .ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
+    }
+
+    fn on_gone(&mut self, tracee: Tracee, observer: &mut dyn Observer) -> Result<()> {
+        self.births.remove(&tracee);
+        if let Ok((_, space)) = self.parts(tracee) {
+            let gap = format!(
+                "a thread of {} ({}) was killed at an unknown place in a block",
+                space.name(),
+                space.pid
+            );
+            if self.settings.counts {
+                self.note_gap(gap);
+            }
+        }
+        self.drop_thread(tracee, observer)
+    }
+
+    fn on_stop(&mut self, tracee: Tracee, stop: Stop, observer: &mut dyn Observer) -> Result<()> {
+        match stop {
+            Stop::Gone(status) => {
+                if tracee == self.root {
+                    self.status = Some(status);
+                    self.wait_then(GRACE, Deadline::Release("it outlived the command"));
+                }
+                return self.on_gone(tracee, observer);
+            }
+            Stop::Exec => return self.on_exec(tracee, observer),
+            _ if !self.threads.contains_key(&tracee) => return self.on_stranger(tracee, stop, observer),
+            _ => {}
+        }
+        let mut regs = tracee.regs()?;
+        let (thread, space) = self.parts(tracee)?;
+        thread.signals.finish_delivery(&mut regs, space, thread.area, &mut thread.call)?;
+        let is_asking = regs.rip == space.address(space.cache.routine.stopped) && regs.rax == 0;
+        match stop {
+            Stop::Exiting => {
+                let position = space.position(regs, thread.area)?;
+                space.leave(&position);
+                self.drop_thread(tracee, observer)?;
+                Ok(tracee.resume(0)?)
+            }
+            Stop::Signal(libc::SIGSTOP) if is_asking => {
+                thread.signals.unblock(tracee)?;
+                let position = space.position(regs, thread.area)?;
+                self.enter(tracee, position.regs, observer)
+            }
+            // Its request is still queued, and must be taken first. A blocked signal is queued again.
+            Stop::Signal(signal) if is_asking => {
+                Ok(thread.signals.block(tracee).and_then(|()| tracee.resume(signal))?)
+            }
+            Stop::Paused if is_asking => Ok(tracee.resume(0)?),
+            Stop::Suspended if is_asking || !space.is_released => {
+                self.place(tracee, regs)?;
+                Ok(tracee.stay_suspended()?)
+            }
+            Stop::Signal(signal) => self.on_signal(tracee, regs, signal, observer),
+            Stop::Syscall => self.on_syscall_stop(tracee, regs, observer),
+            Stop::Cloned => {
+                self.on_clone(tracee, &regs, observer)?;
+                self.go_on(tracee, regs, observer)
+            }
+            _ => self.go_on(tracee, regs, observer),
+        }
+    }
+
+    /// Sets a thread's registers, within the copy.
+    fn place(&mut self, tracee: Tracee, mut regs: Regs) -> io::Result<()> {
+        let (thread, space) = self.parts(tracee)?;
+        if space.cache.region.offset_of(regs.rip).is_none() {
+            let offset = space.cache.way_in(regs.rip);
+            regs.rip = space.address(offset);
+        }
+        regs.gs_base = space.cache.region.address_of(thread.area);
+        // Resuming it would lose the stop that says where it ended.
+        if space.threads > 1 && tracee.is_exiting() {
+            return Err(io::Error::from_raw_os_error(libc::ESRCH));
+        }
+        tracee.set_regs(&regs)
+    }
+
+    /// `regs` may be at one of the program's addresses or in the copy.
+    pub(super) fn go_on(&mut self, tracee: Tracee, regs: Regs, observer: &mut dyn Observer) -> Result<()> {
+        let (thread, space) = self.parts(tracee)?;
+        if space.is_released {
+            return self.let_go(tracee, regs, 0, observer);
+        }
+        let awaits_call = matches!(thread.call, Some(Call::Remap { .. }));
+        self.place(tracee, regs)?;
+        Ok(if awaits_call { tracee.resume_to_syscall() } else { tracee.resume(0) }?)
+    }
+
+    pub(super) fn let_go(
+        &mut self,
+        tracee: Tracee,
+        regs: Regs,
+        signal: i32,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let (thread, space) = self.parts(tracee)?;
+        let position = space.position(regs, thread.area)?;
+        thread.call.take().into_iter().try_for_each(|call| call.undo(space, &position))?;
+        thread.signals.unblock(tracee)?;
+        tracee.set_regs(&Regs { gs_base: 0, ..position.regs })?;
+        space.leave(&position);
+        tracee.detach(signal)?;
+        self.drop_thread(tracee, observer)
+    }
+
+    pub(super) fn drop_thread(&mut self, tracee: Tracee, observer: &mut dyn Observer) -> Result<()> {
+        let Some(thread) = self.threads.remove(&tracee) else { return Ok(()) };
+        if let Some(space) = self.spaces.get_mut(&thread.space) {
+            space.cache.region.give_back(thread.area);
+        }
+        self.drop_user(thread.space, observer)
+    }
+
+    pub(super) fn drop_user(&mut self, id: usize, observer: &mut dyn Observer) -> Result<()> {
+        let is_unused = self.spaces.get_mut(&id).is_some_and(|space| {
+            space.threads -= 1;
+            space.threads == 0
+        });
+        if let Some(space) =
+            is_unused.then(|| self.spaces.remove(&id)).flatten().filter(|_| self.settings.counts)
+        {
+            observer.ended(space.finish()?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! Traps in a command that runs under the translator.
+
+use anyhow::Result;
+use foldhash::{HashMap, HashSet};
+use std::os::unix::fs::FileExt;
+
+use super::{
+    Sink, Wanted,
+    namer::{Namer, Pending},
+};
+use crate::{
+    image::{Backing, Change, Mapping, MappingEvent, Moment, StackCopy},
+    isa::{Instruction, Mnemonic, RSP, Syntax},
+    translate::{Hit, Next, Observer},
+};
+
+const STACK_BYTES: usize = 256 << 10;
+
+/// A site in a file is one site in every process. Generated code may be rewritten.
+type Key = (Backing, u32, u64, Mnemonic);
+
+fn key(pid: u32, mapping: &Mapping, instruction: &Instruction) -> Key {
+    let (pid, place) = if mapping.backing == Backing::Generated {
+        (pid, instruction.ip())
+    } else {
+        (0, mapping.file_offset(instruction.ip()).0)
+    };
+    (mapping.backing.clone(), pid, place, instruction.mnemonic())
+}
+
+pub struct Launched<'a> {
+    wanted: Wanted,
+    after_hit: Next,
+    is_done: bool,
+    seen: HashSet<Key>,
+    namer: Namer,
+    sink: Sink<'a>,
+    /// What the unwinder last knew of each process.
+    layouts: HashMap<u32, (usize, u64)>,
+    stack: Vec<u8>,
+}
+
+impl<'a> Launched<'a> {
+    pub fn new(wanted: Wanted, after_hit: Next, syntax: Syntax, sink: Sink<'a>) -> Self {
+        Self {
+            wanted,
+            after_hit,
+            is_done: false,
+            seen: HashSet::default(),
+            namer: Namer::new(syntax),
+            sink,
+            layouts: HashMap::default(),
+            stack: vec![0; STACK_BYTES],
+        }
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        Ok((self.sink)(&self.namer.take())?)
+    }
+}
+
+impl Observer for Launched<'_> {
+    fn wants(&self, pid: u32, mapping: &Mapping, instruction: &Instruction) -> bool {
+        self.wanted.kind.holds(instruction)
+            && !self.is_done
+            && self.wanted.covers(&mapping.backing)
+            && !self.seen.contains(&key(pid, mapping, instruction))
+    }
+
+    fn hit(
+        &mut self,
+        Hit { pid, tid, mapping, instruction, victim, registers, memory, layout }: Hit,
+    ) -> Next {
+        if self.is_done
+            || !self.wanted.covers(&mapping.backing)
+            || !self.seen.insert(key(pid, mapping, &instruction))
+        {
+            return Next::GoOn;
+        }
+        // Hits come one at a time, so their number serves as the time.
+        let (time_ns, unwinder) = (self.seen.len() as u64, &mut self.namer.unwinder);
+        if self.layouts.insert(pid, layout) != Some(layout) {
+            let event = MappingEvent { pid, time_ns, change: Change::Exec };
+            unwinder.forget(&event);
+            unwinder.places.apply(event);
+        }
+        let (at, base) = (|address| Moment { pid, time_ns, address }, registers[RSP].unwrap_or(0));
+        let length = memory.read_at(&mut self.stack, base).unwrap_or(0);
+        let stack = StackCopy { base, bytes: &self.stack[..length] };
+        let frames =
+            unwinder.unwind(at(victim.unwrap_or(instruction).ip()), registers, stack, None, &|_| true).frames;
+        let site = unwinder.intern(at(instruction.ip()), &|_| true);
+        // A short-lived program may be deleted by the next tick.
+        if std::mem::take(&mut unwinder.has_news) {
+            self.namer.learn_names();
+        }
+        self.namer.pending.push(Pending { tid, site, instruction, victim, frames });
+        self.is_done = self.after_hit != Next::GoOn;
+        self.after_hit
+    }
+
+    fn tick(&mut self, _running: &dyn Fn() -> u64) -> Result<()> {
+        self.flush()
+    }
+}

@@ -1,0 +1,167 @@
+// Does the things that a translator can get wrong, one for each argument, and prints what it saw.
+#define _GNU_SOURCE
+#include <asm/prctl.h>
+#include <errno.h>
+#include <execinfo.h>
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+extern char __executable_start[], etext[];
+static volatile long seen, foreign;
+static sigjmp_buf escape;
+
+// 3 instructions a round, and 2 more.
+long spin(long rounds);
+__asm__(".globl spin; .type spin,@function; spin: xor %eax,%eax; 1: add %rdi,%rax; dec %rdi; jnz 1b; ret; .size spin,.-spin");
+
+static void on(int signal, void (*handler)(int, siginfo_t *, void *), int flags) {
+    sigaction(signal, &(struct sigaction){.sa_sigaction = handler, .sa_flags = SA_SIGINFO | flags}, NULL);
+}
+
+static char *address_in(void *context) { return (char *)((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP]; }
+
+static void count(int signal, siginfo_t *info, void *context) {
+    (void)signal, (void)info;
+    seen++;
+    foreign += address_in(context) < __executable_start || address_in(context) > etext;
+}
+
+static void leave(int signal, siginfo_t *info, void *context) {
+    printf("signal %d at its own address: %d\n", signal, info->si_addr == address_in(context));
+    siglongjmp(escape, 1);
+}
+
+static void every(long microseconds) {
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, microseconds}, {0, microseconds}}, NULL);
+}
+
+static void *work(void *rounds) { return (void *)spin((long)rounds); }
+
+static void threads(void) {
+    pthread_t all[40];
+    long total = 0, one;
+    for (int i = 0; i < 40; i++) pthread_create(&all[i], NULL, work, (void *)1000000);
+    for (int i = 0; i < 40; i++) pthread_join(all[i], (void **)&one), total += one;
+    printf("%ld\n", total);
+}
+
+static void abandon(void) {
+    pthread_t thread;
+    for (int i = 0; i < 4; i++) pthread_create(&thread, NULL, work, (void *)-1);
+    usleep(20000);
+}
+
+static long fibonacci(long n) {
+    static long (*volatile self)(long) = fibonacci;
+    static volatile long calls;
+    calls++;
+    return n < 2 ? n : self(n - 1) + fibonacci(n - 2);
+}
+
+static void storm(void) {
+    on(SIGALRM, count, 0);
+    every(50);
+    while (!seen) {}
+    foreign = 0;
+    long total = spin(50000000) + fibonacci(34), strays = foreign;
+    every(0);
+    printf("%ld, elsewhere %d\n", total, strays > 1);
+}
+
+static void faults(void) {
+    static char spare[1 << 16];
+    sigaltstack(&(stack_t){.ss_sp = spare, .ss_size = sizeof spare}, NULL);
+    on(SIGSEGV, leave, SA_ONSTACK), on(SIGILL, leave, 0), on(SIGFPE, leave, 0), on(SIGTRAP, count, 0);
+    if (!sigsetjmp(escape, 1)) __builtin_trap();
+    if (!sigsetjmp(escape, 1)) __asm__ volatile(".byte 0x06");
+    if (!sigsetjmp(escape, 1)) __asm__ volatile("xor %%ecx,%%ecx; div %%ecx" ::: "rax", "rcx", "rdx");
+    if (!sigsetjmp(escape, 1)) ((void (*)(void))spare)();
+    if (!sigsetjmp(escape, 1)) ((void (*)(void))seen)();
+    if (!sigsetjmp(escape, 1)) __asm__ volatile("1: call 1b");
+    __asm__ volatile("int3; int3");
+    printf("%ld breakpoints\n", seen);
+}
+
+static void waits(void) {
+    int ends[2], polls = epoll_create1(0);
+    char byte;
+    if (pipe(ends)) return;
+    on(SIGALRM, count, 0);
+    every(20000);
+    printf("interrupted: %d\n", read(ends[0], &byte, 1) < 0 && errno == EINTR);
+    on(SIGALRM, count, SA_RESTART);
+    fflush(stdout);
+    if (!fork()) usleep(100000), exit(write(ends[1], "", 1));
+    printf("restarted: %zd\n", read(ends[0], &byte, 1));
+    every(0);
+    if (!fork()) usleep(20000), _exit(0);
+    printf("not woken by a child: %d\n", epoll_wait(polls, &(struct epoll_event){0}, 1, 200));
+}
+
+static void family(void) {
+    int status;
+    pid_t child = fork();
+    if (!child) raise(SIGSTOP), _exit(spin(1000) % 100 + 3);
+    waitpid(child, &status, WUNTRACED);
+    printf("stopped: %d\n", WIFSTOPPED(status));
+    kill(child, SIGCONT), waitpid(child, &status, 0);
+    printf("%d, %d\n", WEXITSTATUS(status), WEXITSTATUS(system("exit 5")));
+    if (!vfork()) _exit(0);
+    printf("first descriptor %d\n", dup(0));
+}
+
+static void *replace(void *unused) { return execlp("echo", "echo", "replaced", NULL), unused; }
+
+static void exec(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, replace, NULL);
+    spin(-1);
+}
+
+static void generated(void) {
+    // mov byte [rip+1], dil; mov eax, 0; ret: it writes its own next instruction.
+    const char patches[] = "\x40\x88\x3d\1\0\0\0\xb8\0\0\0\0\xc3", plain[] = "\xb8\0\0\0\0\xc3";
+    int file = memfd_create("jit", 0), all = PROT_READ | PROT_WRITE | PROT_EXEC, total = 0;
+    if (ftruncate(file, 4096)) return;
+    char *open = mmap(NULL, 4096, all, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *flips = mmap(NULL, 4096, 0, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *written = mmap(NULL, 4096, PROT_WRITE, MAP_SHARED, file, 0), *run = mmap(NULL, 4096, PROT_READ | PROT_EXEC, MAP_SHARED, file, 0);
+    memcpy(open, patches, sizeof patches), memcpy(written, plain, sizeof plain);
+    for (int i = 1; i < 50; i++) {
+        mprotect(flips, 4096, PROT_WRITE), memcpy(flips, plain, sizeof plain);
+        written[1] = flips[1] = i;
+        mprotect(flips, 4096, PROT_READ | PROT_EXEC);
+        total += ((int (*)(int))open)(i) + ((int (*)(void))flips)() * 3 + ((int (*)(void))run)() * 5;
+    }
+    printf("%d\n", total);
+}
+
+static void stack(void) {
+    void *frames[32];
+    printf("%d frames, the first here: %d\n", backtrace(frames, 32), (char *)__builtin_return_address(0) < etext);
+}
+
+static void segment(void) {
+    static long value = 42, found;
+    syscall(SYS_arch_prctl, ARCH_SET_GS, &value);
+    __asm__ volatile("mov %%gs:0, %0" : "=r"(found));
+    printf("%ld\n", found);
+}
+
+static void crash(void) { spin(1000), *(volatile long *)seen = 0; }
+
+int main(int total, char **words) {
+#define CASE(name) if (total > 1 && !strcmp(words[1], #name)) name();
+    CASE(threads) CASE(abandon) CASE(storm) CASE(faults) CASE(waits) CASE(family) CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash)
+    return 3;
+}
