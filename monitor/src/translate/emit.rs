@@ -222,8 +222,11 @@ impl Emitter {
         self.now.is_checking = true;
         self.spill(RAX);
         self.spill(RCX);
-        let size = 1 << bytes.len().min(8).ilog2();
-        for start in (0..bytes.len()).step_by(size).map(|start| start.min(bytes.len() - size)) {
+        let mut start = 0;
+        while start < bytes.len() {
+            // Aligned, because the JVM for one turns the alignment check on.
+            let size =
+                1 << (bytes.len() - start).min(8).ilog2().min((address + start as u64).trailing_zeros());
             self.put(match size {
                 8 => &[0x48, 0xa1][..],
                 4 => &[0xa1],
@@ -235,6 +238,7 @@ impl Emitter {
                 bytes[start..][..size].iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)),
             );
             self.ask_unless_zero(address);
+            start += size;
         }
         self.now.is_checking = false;
         self.restore(RCX);
@@ -307,6 +311,7 @@ impl Emitter {
         self.put(&[0xff, 0x35, 0, 0, 0, 0]);
         let from = self.code.len();
         rest(self);
+        self.code.resize((self.offset().next_multiple_of(8) - self.start) as usize, 0xcc);
         let distance = (self.code.len() - from) as u32;
         self.code[from - 4..from].copy_from_slice(&distance.to_le_bytes());
         self.put(&instruction.next_ip().to_le_bytes());

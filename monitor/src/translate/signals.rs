@@ -2,24 +2,21 @@
 //! unwinders and core files see its own addresses.
 
 use anyhow::Result;
-use std::{
-    io,
-    time::{Duration, Instant},
-};
+use std::io;
 
 use super::{
     Observer,
     space::{Position, Space},
     syscalls::Call,
-    tracee::{Regs, Tracee},
+    tracee::{Regs, SignalInfo, Tracee},
     tracer::Tracer,
 };
 
 const ERESTARTNOHAND: i64 = 514;
 const TRAP_TRACE: i32 = 2;
 const MAX_NESTING: usize = 64;
-/// A timer that fires this often in a row, each time this soon after a handler's return, leaves the program no time to run.
-const FLOOD: (u32, Duration) = (4, Duration::from_micros(200));
+/// A timer that fires this often in a row, each time before a handler's return has led anywhere, leaves the program no time to run.
+const FLOOD: u32 = 4;
 
 #[derive(Default)]
 pub struct Signals {
@@ -28,8 +25,12 @@ pub struct Signals {
     saved_mask: Option<u64>,
     /// The dirty state of the code that each running handler interrupted. A handler starts clean.
     pub interrupted: Vec<u32>,
-    pub returned_at: Option<Instant>,
+    /// Where in the copy the last handler returned to.
+    pub returned_to: u64,
     flooding: u32,
+    /// A timer's signal that waits for the next one to merge with, or else is sent again.
+    held: Option<SignalInfo>,
+    resent: Option<SignalInfo>,
 }
 
 impl Signals {
@@ -41,6 +42,29 @@ impl Signals {
 
     pub fn unblock(&mut self, tracee: Tracee) -> io::Result<()> {
         self.saved_mask.take().map_or(Ok(()), |mask| tracee.swap_signal_mask(mask).map(drop))
+    }
+
+    pub fn send_held(&mut self, tracee: Tracee) {
+        if let Some(info) = self.held.take() {
+            (self.resent, self.flooding) = (Some(info), 0);
+            tracee.signal(info.number);
+        }
+    }
+
+    /// Whether to keep a signal back. Ticks that come faster than they are handled merge anyway.
+    fn holds_back(&mut self, tracee: Tracee, info: SignalInfo, regs: &Regs) -> io::Result<bool> {
+        if let Some(own) = self.resent.take_if(|own| own.number == info.number && info.code == libc::SI_TKILL)
+        {
+            return tracee.set_signal_info(own).map(|()| false);
+        }
+        let is_tick = info.code == libc::SI_TIMER
+            || info.code == libc::SI_KERNEL
+                && matches!(info.number, libc::SIGALRM | libc::SIGPROF | libc::SIGVTALRM);
+        self.flooding = if is_tick && regs.rip == self.returned_to { self.flooding + 1 } else { 0 };
+        self.held.take_if(|held| held.number == info.number && is_tick);
+        let holds = self.flooding > FLOOD && self.held.is_none();
+        self.held = self.held.or(holds.then_some(info));
+        Ok(holds)
     }
 
     pub fn finish_delivery(
@@ -91,7 +115,7 @@ impl Tracer {
                 Some("its sandbox forbids a system call that simdtop needs".into())
             }
             libc::SIGSEGV | libc::SIGBUS if is_fault && position.point.is_checking => {
-                Some("its generated code cannot be read".into())
+                Some(format!("its generated code at {:x} cannot be read", info.address))
             }
             _ => None,
         };
@@ -99,16 +123,8 @@ impl Tracer {
             self.release(id, Some(&why));
             return self.let_go(tracee, regs, 0, observer);
         }
-        // Ticks that come faster than they are handled merge anyway.
-        let is_tick = matches!(info.code, libc::SI_KERNEL | libc::SI_TIMER)
-            && !matches!(signal, libc::SIGSEGV | libc::SIGTRAP | libc::SIGBUS);
         let signals = &mut thread.signals;
-        signals.flooding = if is_tick && signals.returned_at.is_some_and(|time| time.elapsed() < FLOOD.1) {
-            signals.flooding + 1
-        } else {
-            0
-        };
-        if signals.flooding > FLOOD.0 {
+        if !space.is_released && signals.holds_back(tracee, info, &regs)? {
             return self.go_on(tracee, regs, observer);
         }
         if is_fault

@@ -1,7 +1,7 @@
 //! The system calls that we must see: those that change code, or jump.
 
 use anyhow::Result;
-use std::{io, ops::Range, os::unix::fs::FileExt, time::Instant};
+use std::{io, ops::Range, os::unix::fs::FileExt};
 
 use super::{
     Observer,
@@ -106,9 +106,10 @@ impl Tracer {
                     let own_ip = u64::from_le_bytes(own_ip);
                     let offset = space.cache.way_in(own_ip);
                     space.memory.write_all_at(&space.address(offset).to_le_bytes(), place)?;
+                    thread.signals.returned_to = space.address(offset);
                     thread.call = Some(Call::Return { at: regs.rip, frame: regs.rsp, own_ip });
                 }
-                thread.signals.returned_at = Some(Instant::now());
+
                 space.cache.region.set_dirty(thread.area, thread.signals.interrupted.pop().unwrap_or(0))?;
             }
             _ => {}

@@ -65,7 +65,7 @@ fn check(result: i64) -> io::Result<i64> {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct SignalInfo {
-    number: i32,
+    pub number: i32,
     error: i32,
     pub code: i32,
     /// Of a fault.

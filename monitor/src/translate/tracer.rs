@@ -213,6 +213,7 @@ impl Tracer {
             Some((_, Deadline::Release(why))) => self.release_all(Some(why)),
             None => {}
         }
+        self.threads.iter_mut().for_each(|(&tracee, thread)| thread.signals.send_held(tracee));
         observer.tick(&|| self.spaces.values().map(Space::instructions).sum())
     }
 
@@ -345,6 +346,7 @@ impl Tracer {
         thread.signals.unblock(tracee)?;
         tracee.set_regs(&Regs { gs_base: 0, ..position.regs })?;
         space.leave(&position);
+        thread.signals.send_held(tracee);
         tracee.detach(signal)?;
         self.drop_thread(tracee, observer)
     }

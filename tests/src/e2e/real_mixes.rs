@@ -39,7 +39,9 @@ fn runtimes_give_their_native_results() -> Result<()> {
 fn part_of_cpythons_suite_passes() -> Result<()> {
     let tests = "test_signal test_threading test_fork1 test_mmap test_ctypes test_faulthandler test_math test_re test_zlib test_select test_exceptions";
     let text = Scratch::new()?
-        .shell(&format!("$simdtop mix -o mix.txt /usr/bin/python3 -m test {tests} 2>&1 | tail -n 30"))
+        .shell(&format!(
+            "timeout -s KILL 400 $simdtop mix -o mix.txt /usr/bin/python3 -m test {tests} 2>&1 | tail -n 30"
+        ))
         .text()?;
     ensure!(text.contains("Tests result: SUCCESS"), "{text}");
     Ok(())
