@@ -3,6 +3,8 @@
 //! Deriving `Pod` proves that none has padding, so no stale kernel byte reaches user space.
 #![no_std]
 
+pub mod timing;
+
 use bytemuck::{Pod, Zeroable};
 
 /// CPUs share this many rings at most, so that they rarely contend for one ring's lock.
@@ -10,6 +12,8 @@ pub const MAX_RINGS: u32 = 4;
 /// Code bytes in a sample.
 pub const CODE_BYTES: usize = 128;
 pub const PAGE: u64 = 4096;
+/// Of one `trap -p`.
+pub const MAX_TRAPS: u32 = 1 << 21;
 
 /// Counters that are charged to tasks. User space gives each index its meaning.
 pub const COUNTERS: usize = 8;
@@ -158,6 +162,8 @@ impl Sample {
     pub const HAS_CODE: u16 = 4;
     /// The PMU gave the address of the instruction itself, not of a later one.
     pub const EXACT: u16 = 8;
+    /// It is a probe's hit, and `weight_ns` is the probe's number.
+    pub const PROBE: u16 = 16;
 }
 
 /// A sample of a profiled task. A copy of its stack follows it.

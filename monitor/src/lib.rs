@@ -16,11 +16,13 @@ pub mod model;
 
 pub mod capture;
 pub mod history;
+pub mod probe;
 pub mod scan;
 pub mod translate;
 
 pub mod explain;
 pub mod mix;
+pub mod timing;
 pub mod trap;
 
 pub mod pipeline;

@@ -11,6 +11,7 @@
 
 #ifdef PLUGIN
 __attribute__((constructor)) STRAY(in_plugin)
+STRAY(later_in_plugin)
 #else
 __attribute__((constructor)) STRAY(in_constructor)
 STRAY(in_thread)
@@ -32,7 +33,8 @@ int main(int count, char **words) {
     pthread_create(&thread, NULL, start, NULL), pthread_join(thread, NULL);
     if (!fork()) in_child(), _exit(0);
     wait(NULL);
-    dlopen("./plugin.so", RTLD_NOW);
+    void *plugin = dlopen("./plugin.so", RTLD_NOW);
+    if (count > 1) getchar(), ((void (*)(void))dlsym(plugin, "later_in_plugin"))();
     char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     ((void (*)(void))memcpy(page, "\xc5\xf5\xf6\xc9\xc5\xf8\x77\xc3", 8))();
     for (int i = 0; i < 1000; i++) {

@@ -83,7 +83,20 @@ pub fn unless_present(sh: &Shell, program: &str, package: &str) -> Result<()> {
 }
 
 pub fn for_tests(sh: &Shell) -> Result<()> {
-    apt(sh, &["binutils", "g++", "gcc", "libc6-dev", "tmux", "util-linux", "xz-utils"])
+    apt(
+        sh,
+        &[
+            "binutils",
+            "g++",
+            "gcc",
+            "libc6-dev",
+            "openssl",
+            "systemtap-sdt-dev",
+            "tmux",
+            "util-linux",
+            "xz-utils",
+        ],
+    )
 }
 
 pub fn for_full_tests(sh: &Shell) -> Result<()> {

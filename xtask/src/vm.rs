@@ -90,7 +90,7 @@ pub fn run(sh: &Shell, filter: Option<&str>) -> Result<()> {
         "the guests are {}",
         GUESTS.iter().map(|guest| guest.name).collect::<Vec<_>>().join(", ")
     );
-    tools::apt(sh, &["busybox-static", "cpio", "qemu-system-x86"])?;
+    tools::apt(sh, &["busybox-static", "cpio", "openssl", "qemu-system-x86"])?;
     crate::build_suites(sh)?;
     let folder = tools::target_dir(sh).join("vm");
     sh.remove_path(&folder)?;
@@ -155,8 +155,8 @@ fn initramfs(sh: &Shell, folder: &Path, with_package: bool) -> Result<PathBuf> {
     sh.write_file(root.join("init"), INIT)?;
     cmd!(sh, "chmod +x {root}/init").quiet().run()?;
     sh.copy_file("/bin/busybox", root.join("bin"))?;
-    for name in ["simdtop", "e2e", "workload"] {
-        let program = tools::target_dir(sh).join("release").join(name);
+    let built = ["simdtop", "e2e", "workload"].map(|name| tools::target_dir(sh).join("release").join(name));
+    for program in built.into_iter().chain(["/usr/bin/openssl".into()]) {
         cmd!(sh, "cp {program} {root}/bin").quiet().run()?;
         copy_libraries(sh, &program, &root)?;
     }

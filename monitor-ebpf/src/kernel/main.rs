@@ -7,6 +7,7 @@
 #[macro_use]
 mod config;
 mod account;
+mod calls;
 mod clock;
 mod counters;
 mod profile;
@@ -15,6 +16,7 @@ mod sample;
 mod state;
 mod table;
 mod task;
+mod waits;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

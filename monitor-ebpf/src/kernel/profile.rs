@@ -1,15 +1,16 @@
-//! Takes a sample of a profiled task, with its registers and stack, for user space to unwind.
+//! Takes a sample of a profiled or trapped task, with its registers and stack, for user space to unwind.
 
 use aya_ebpf::{
     bindings::BPF_RB_AVAIL_DATA,
     helpers::{
         bpf_probe_read_user as read_user,
-        generated::{bpf_probe_read_kernel, bpf_probe_read_user},
+        generated::{bpf_get_attach_cookie, bpf_probe_read_kernel, bpf_probe_read_user},
     },
-    macros::perf_event,
-    programs::PerfEventContext,
+    macros::{map, perf_event, uprobe},
+    maps::Array,
+    programs::{PerfEventContext, ProbeContext},
 };
-use simdtop_ebpf::{CODE_BYTES, DeepSample, PAGE, Sample};
+use simdtop_ebpf::{CODE_BYTES, DeepSample, PAGE, Sample, kind};
 
 use crate::{account, rings, sample, task::Thread};
 
@@ -22,13 +23,50 @@ const LARGEST_STACK: u64 = 64 << 20;
 const REGISTER_WORDS: [u32; 17] = [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16];
 const RSP_WORD: u32 = 19;
 
+/// A bit for each probe that has fired. The loader sizes it.
+#[map]
+static TRAPPED: Array<u64> = Array::with_max_entries(1, 0);
+
 #[perf_event]
 pub fn on_profile(ctx: PerfEventContext) -> u32 {
+    send(!sample::is_kernel_mode(&ctx) || config!(stacks_from_kernel_mode) != 0, |sample, current| {
+        // SAFETY: the verifier checks reads of the context.
+        sample::fill(sample, &ctx, current, unsafe { (*ctx.ctx).sample_period }, 0);
+        if sample.flags & Sample::KERNEL_MODE != 0 && config!(kernel_reads) != 0 {
+            copy_kernel_code(sample);
+        }
+    });
+    0
+}
+
+/// Only a probe's first hit is sent. A race can send a second, which does no harm.
+#[uprobe]
+pub fn on_trap(ctx: ProbeContext) -> u32 {
+    // SAFETY: the verifier checks the helper's argument and the read of the context.
+    let (number, ip) = unsafe { (bpf_get_attach_cookie(ctx.regs.cast()), (*ctx.regs).rip) };
+    // SAFETY: a map value.
+    let Some(word) = TRAPPED.get_ptr_mut((number / 64) as u32).and_then(|word| unsafe { word.as_mut() })
+    else {
+        return 0;
+    };
+    let fill = |sample: &mut Sample, current: Thread| {
+        (sample.kind, sample.flags, sample.ip, sample.weight_ns) = (kind::SAMPLE, Sample::PROBE, ip, number);
+        current.describe(&mut sample.task);
+    };
+    if *word >> (number % 64) & 1 == 0 && send(true, fill) {
+        *word |= 1 << (number % 64);
+    }
+    0
+}
+
+/// False where the ring is full.
+#[inline(always)]
+fn send(may_read: bool, fill: impl FnOnce(&mut Sample, Thread)) -> bool {
     let (current, ring) = (Thread::current(), rings::for_this_cpu());
-    let Some(cpu) = account::this_cpu() else { return 0 };
+    let Some(cpu) = account::this_cpu() else { return false };
     let registers = current.user_registers();
     let sp = registers.read::<u64>(RSP_WORD * 8);
-    let may_read = !sample::is_kernel_mode(&ctx) || config!(stacks_from_kernel_mode) != 0;
+
     let top = stack_top(current, sp, may_read);
     let base = sp & !(PAGE - 1);
     // A sample without its stack is better than none, so stacks stop while the ring is half full.
@@ -48,16 +86,12 @@ pub fn on_profile(ctx: PerfEventContext) -> u32 {
     let wake = rings::wake_flag(ring);
     let Some(mut entry) = ring.reserve_bytes(size_of::<DeepSample>() + (pages * PAGE) as usize, 0) else {
         cpu.losses.samples += 1;
-        return 0;
+        return false;
     };
     let start = entry.as_mut_ptr();
     // SAFETY: the entry is aligned and large enough, any bits are a `DeepSample`, and each field is written.
     let deep = unsafe { &mut *start.cast::<DeepSample>() };
-    // SAFETY: the verifier checks reads of the context.
-    sample::fill(&mut deep.sample, &ctx, current, unsafe { (*ctx.ctx).sample_period }, 0);
-    if deep.sample.flags & Sample::KERNEL_MODE != 0 && config!(kernel_reads) != 0 {
-        copy_kernel_code(&mut deep.sample);
-    }
+    fill(&mut deep.sample, current);
     for (value, word) in deep.registers.iter_mut().zip(REGISTER_WORDS) {
         *value = registers.read(word * 8);
     }
@@ -74,7 +108,7 @@ pub fn on_profile(ctx: PerfEventContext) -> u32 {
         };
     }
     entry.submit(wake);
-    0
+    true
 }
 
 /// Zero if unknown. A pthread's stack ends where its thread-local storage is.

@@ -81,6 +81,11 @@ impl Thread {
     }
 
     #[inline(always)]
+    pub fn root_pid(self) -> u32 {
+        self.0.read(config!(layout.task_tgid))
+    }
+
+    #[inline(always)]
     pub fn is_idle(self) -> bool {
         self.root_tid() == 0
     }
@@ -150,7 +155,7 @@ impl Thread {
         out.process_start_ns = leader.read(config!(layout.task_start_time));
         out.cgroup_id = self.cgroup_id();
         out.exec_id = self.exec_id();
-        out.root_pid = task.read(config!(layout.task_tgid));
+        out.root_pid = self.root_pid();
         out.root_tid = self.root_tid();
         out.uid = task.follow(config!(layout.task_cred)).read(config!(layout.cred_euid));
         out.flags = task.read(config!(layout.task_flags));

@@ -59,6 +59,15 @@ pub struct DeepCapture {
 
 impl DeepCapture {
     pub fn start(settings: DeepSettings) -> Result<Self> {
+        Ok(Self::start_with(settings, None, |_| Ok(()))?.0)
+    }
+
+    /// `load` may load a further program that sends samples, for which the rings are `ring_bytes` large.
+    pub fn start_with<T>(
+        settings: DeepSettings,
+        ring_bytes: Option<usize>,
+        load: impl FnOnce(&Object) -> Result<T>,
+    ) -> Result<(Self, T)> {
         host::access::check()?;
         host::access::raise_open_file_limit();
         let cpus = CpuSet::online()?.0;
@@ -71,15 +80,17 @@ impl DeepCapture {
         let mut object = Object::load(
             config,
             rings,
-            ((cpus.len() / rings) << 20).next_power_of_two().clamp(2 << 20, 16 << 20),
+            ring_bytes.unwrap_or(((cpus.len() / rings) << 20).next_power_of_two().clamp(2 << 20, 16 << 20)),
+            &[("TRAPPED", ring_bytes.map_or(1, |_| simdtop_ebpf::MAX_TRAPS / 64))],
         )?;
+        let loaded = load(&object)?;
         let program = object.load_perf("on_profile").map_err(refused)?;
         let (rings, wake) = (object.take_rings(rings)?, Wake::new()?);
         let open = |&cpu: &u32| Sampler::open(Event::NOTHING.on_cpu(cpu), cpu, cpus.len(), None);
         let mappings: Vec<_> = cpus.iter().map(open).collect::<Result<_>>().map_err(refused)?;
         rings.fds().try_for_each(|ring| wake.add(ring))?;
         mappings.iter().try_for_each(|ring| wake.add(ring))?;
-        Ok(Self {
+        let capture = Self {
             rate_hz: rate::choose(settings.rate_hz, DEFAULT_RATE_HZ, cpus.len()),
             states: object.cpu_states()?,
             events: Vec::new(),
@@ -91,7 +102,8 @@ impl DeepCapture {
             rings,
             mappings,
             wake,
-        })
+        };
+        Ok((capture, loaded))
     }
 
     /// Samples each of a process's threads, and those that they start.

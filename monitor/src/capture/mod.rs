@@ -3,7 +3,7 @@
 mod deep;
 mod event;
 mod event_name;
-mod lockdown;
+mod link;
 mod nudge;
 mod object;
 mod plan;
@@ -28,9 +28,12 @@ use crate::{
     model::{Health, Machine},
 };
 pub use deep::{DeepCapture, DeepSettings};
+pub use event::Event;
 pub use event_name::NamedEvent;
+pub use link::descriptor;
 use nudge::Nudger;
-use object::{CpuStates, refused};
+use object::CpuStates;
+pub use object::{Object, Rings, refused};
 pub use plan::{Counters, Plan};
 use programs::Programs;
 pub use rate::MAX_RATE_HZ;

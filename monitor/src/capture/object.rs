@@ -7,6 +7,7 @@ use aya::{
     programs::{BtfTracePoint, PerfEvent, RawTracePoint},
 };
 use aya_log::EbpfLogger;
+use aya_obj::generated::bpf_prog_type;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use simdtop_ebpf::{Config, Cpu, MAX_RINGS};
 use std::{
@@ -14,7 +15,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use super::lockdown;
+use super::link;
 use crate::{host, process};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/simdtop.bpf.o");
@@ -52,8 +53,14 @@ pub struct Object {
 }
 
 impl Object {
-    /// Fills in the parts of `config` that depend on the host. The first call must come before any thread starts.
-    pub fn load(mut config: Config, ring_count: usize, ring_bytes: usize) -> Result<Self> {
+    /// Fills in the parts of `config` that depend on the host. Maps that `sizes` leaves out are unused.
+    /// The first call must come before any thread starts.
+    pub fn load(
+        mut config: Config,
+        ring_count: usize,
+        ring_bytes: usize,
+        sizes: &[(&str, u32)],
+    ) -> Result<Self> {
         config.kernel_reads = (!host::access::lockdown_hides_kernel()).into();
         config.nested_pids = (!process::in_root_pid_namespace()).into();
         (config.ring_mask, config.wake_bytes) = (ring_count as u32 - 1, ring_bytes as u32 / 4);
@@ -71,7 +78,12 @@ impl Object {
         let (settings, log_level) = Box::leak(Box::new((config, log::max_level() as u8)));
         loader.override_global("CONFIG", bytemuck::bytes_of(settings), true);
         loader.override_global(aya_log::LEVEL, &*log_level, true);
-        loader.map_max_entries("THREADS", (2 * config.table_size).max(1));
+        for name in ["THREADS", "TRAPPED", "OWNERS", "RUNS", "NODES", "HISTOGRAMS"] {
+            loader.map_max_entries(
+                name,
+                sizes.iter().find(|(wanted, _)| *wanted == name).map_or(1, |(_, size)| *size),
+            );
+        }
         for (index, name) in RING_NAMES.into_iter().enumerate() {
             loader.map_max_entries(name, if index < ring_count { ring_bytes as u32 } else { 4096 });
         }
@@ -96,7 +108,13 @@ impl Object {
     pub fn load_perf(&mut self, name: &str) -> Result<OwnedFd> {
         let mut load = || {
             if host::access::lockdown_hides_kernel() {
-                return lockdown::load_perf_program(OBJECT, &self.ebpf, name);
+                return link::load_program(
+                    OBJECT,
+                    &self.ebpf,
+                    name,
+                    bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT,
+                    0,
+                );
             }
             let program: &mut PerfEvent =
                 self.ebpf.program_mut(name).context("no such program")?.try_into()?;
@@ -104,6 +122,11 @@ impl Object {
             Ok(program.fd()?.as_fd().try_clone_to_owned()?)
         };
         load().with_context(|| format!("the kernel refused the BPF program {name}"))
+    }
+
+    pub fn load_uprobe(&self, name: &str, attach_type: u32) -> Result<OwnedFd> {
+        link::load_program(OBJECT, &self.ebpf, name, bpf_prog_type::BPF_PROG_TYPE_KPROBE, attach_type)
+            .with_context(|| format!("the kernel refused the BPF program {name}"))
     }
 
     pub fn hook(&mut self, name: &str, tracepoint: &str, btf: &[u8]) -> Result<()> {
@@ -151,16 +174,14 @@ impl Rings {
         self.rings.iter().map(AsFd::as_fd)
     }
 
-    pub fn drain(&mut self, mut each: impl FnMut(&[u8])) {
+    /// Gives whether more may be waiting.
+    pub fn drain(&mut self, mut each: impl FnMut(&[u8])) -> bool {
         /// More than a ring holds. Without a bound, a fast producer could keep us here.
         const MAX_RECORDS: usize = 1 << 16;
         self.log.flush();
-        for ring in &mut self.rings {
-            for _ in 0..MAX_RECORDS {
-                let Some(bytes) = ring.next() else { break };
-                each(&bytes);
-            }
-        }
+        let drain =
+            |ring: &mut RingBuf<_>| (0..MAX_RECORDS).all(|_| ring.next().map(|bytes| each(&bytes)).is_some());
+        self.rings.iter_mut().map(drain).filter(|&is_cut| is_cut).count() > 0
     }
 }
 

@@ -16,6 +16,7 @@ mod report;
 mod scan;
 mod self_test;
 mod subject;
+mod time;
 mod top;
 mod trap;
 
@@ -42,6 +43,8 @@ enum Command {
     Profile(profile::Arguments),
     /// Report each site of a class of instructions, the first time that it runs
     Trap(trap::Arguments),
+    /// Time a function or a span, and split its time into running, blocked, queued and interrupted
+    Time(time::Arguments),
     /// Count every instruction that a command runs, exactly
     Mix(mix::Arguments),
     /// List the features that files or processes use, and say whether they will run on a CPU
@@ -70,6 +73,7 @@ pub fn main() -> ExitCode {
         None => top::run(cli.top),
         Some(Command::Profile(arguments)) => profile::run(arguments),
         Some(Command::Trap(arguments)) => trap::run(arguments),
+        Some(Command::Time(arguments)) => time::run(arguments),
         Some(Command::Mix(arguments)) => mix::run(arguments),
         Some(Command::Scan(arguments)) => scan::run(arguments),
         Some(Command::Explain(arguments)) => explain::run(arguments),

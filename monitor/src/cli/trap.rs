@@ -1,17 +1,26 @@
 //! `simdtop trap`: each site of a class of instructions, the first time that it runs.
 
 use anyhow::Result;
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{
+    io::{BufWriter, Write},
+    path::PathBuf,
+    process::ExitCode,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Instant,
+};
 
 use super::{
     common::{Format, JSON_LINES, class, open_report, warn, warn_of_missing_features},
+    interrupt::on_interrupt,
     subject::Subject,
 };
 use crate::{
+    image::Libraries,
     isa::Syntax,
     output::{catches::Catches, json::write_line},
+    process::Target,
     translate::{Next, Settings, Tracer},
-    trap::{Catch, Kind, Launched, Libraries, Wanted},
+    trap::{Catch, Kind, Launched, News, Wanted, watch},
 };
 
 #[derive(clap::Args)]
@@ -54,31 +63,41 @@ fn kind(text: &str) -> Result<Kind> {
     }
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { kind, subject, exclude, only, syntax, .. } = arguments;
-    let targets = subject.targets()?;
-    anyhow::ensure!(targets.is_empty(), "give a command after --");
-    let is_json =
-        Format::choose(arguments.json, false, arguments.output.as_deref(), JSON_LINES) == Format::Json;
-    let (mut out, mut catches) =
-        (open_report(arguments.output.as_deref(), subject.launches())?, Catches::default());
-    let mut sink = |new: &[Catch]| {
+struct Report {
+    out: BufWriter<Box<dyn Write>>,
+    is_json: bool,
+    catches: Catches,
+}
+
+impl Report {
+    fn add(&mut self, new: &[Catch]) -> std::io::Result<()> {
         for catch in new {
-            if is_json {
-                write_line(&mut out, catch).map(|()| _ = catches.add(catch))
+            if self.is_json {
+                write_line(&mut self.out, catch).map(|()| _ = self.catches.add(catch))
             } else {
-                catches.write(&mut out, catch)
+                self.catches.write(&mut self.out, catch)
             }?;
         }
-        if new.is_empty() { Ok(()) } else { out.flush() }
-    };
-    let pose_as = if let Kind::Class(class) = &kind { class.cpu().cloned() } else { None };
+        if new.is_empty() { Ok(()) } else { self.out.flush() }
+    }
+
+    fn finish(&mut self, kind: &Kind) -> std::io::Result<()> {
+        if !self.is_json {
+            self.catches.write_summary(&mut self.out, kind.name())?;
+        }
+        self.out.flush()
+    }
+}
+
+/// Gives the command's status, and whether all of it was seen.
+fn in_command(arguments: &Arguments, wanted: Wanted, report: &mut Report) -> Result<(u8, bool)> {
+    let pose_as = wanted.kind.cpu().cloned();
     pose_as.iter().for_each(warn_of_missing_features);
     let settings = Settings {
         counts: false,
-        dirty_uppers: matches!(kind, Kind::DirtyUpper),
+        dirty_uppers: matches!(wanted.kind, Kind::DirtyUpper),
         pose_as,
-        duration: subject.duration,
+        duration: arguments.subject.duration,
     };
     let after_hit = if arguments.stop {
         Next::Stop
@@ -87,26 +106,79 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     } else {
         Next::GoOn
     };
-    let mut tracer = Tracer::launch(&subject.command, settings)?;
-    let mut launched =
-        Launched::new(Wanted { kind: kind.clone(), only, exclude }, after_hit, syntax, &mut sink);
+    let (mut tracer, mut sink) =
+        (Tracer::launch(&arguments.subject.command, settings)?, |new: &[Catch]| report.add(new));
+    let mut launched = Launched::new(wanted, after_hit, arguments.syntax, &mut sink);
     tracer.follow(&mut launched)?;
     launched.flush()?;
-    if !is_json {
-        catches.write_summary(&mut out, kind.name())?;
-    }
-    out.flush()?;
+    report.finish(&arguments.kind)?;
     let gaps = tracer.gaps();
     gaps.iter().for_each(|gap| warn(&format!("some sites may be missing: {gap}")));
     tracer
         .left_stopped
         .iter()
         .for_each(|pid| warn(&format!("process {pid} is stopped there: gdb -p {pid}, or kill -CONT {pid}")));
-    let status = tracer.finish();
+    Ok((tracer.finish(), gaps.is_empty()))
+}
+
+fn in_processes(
+    arguments: &Arguments,
+    wanted: &Wanted,
+    targets: &[Target],
+    report: &mut Report,
+) -> Result<()> {
+    static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+    if wanted.kind.cpu().is_some() {
+        warn(
+            "a running process has chosen its code for this CPU, so code that it dispatches is reported too",
+        );
+    }
+    let (mut armed_at, mut said, mut can_interrupt) = (None, Vec::new(), false);
+    watch(targets, wanted, arguments.syntax, |news| {
+        // Its thread must not start before the BPF object is loaded.
+        if !std::mem::replace(&mut can_interrupt, true) {
+            on_interrupt(|| WAS_INTERRUPTED.store(true, Relaxed))?;
+        }
+        match news {
+            News::Caught(new) if arguments.first => {
+                report.add(&new[..new.len().min(usize::from(report.catches.total() == 0))])?
+            }
+            News::Caught(new) => report.add(&new)?,
+            News::Armed(coverage) => {
+                coverage.iter().filter(|line| !said.contains(*line)).for_each(|line| warn(line));
+                (said, armed_at) = (coverage, armed_at.or(Some(Instant::now())));
+            }
+        }
+        let is_over = armed_at
+            .zip(arguments.subject.duration)
+            .is_some_and(|(start, duration)| start.elapsed() >= duration);
+        Ok(!(is_over || WAS_INTERRUPTED.load(Relaxed) || arguments.first && report.catches.total() > 0))
+    })?;
+    Ok(report.finish(&wanted.kind)?)
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let (targets, launches) = (arguments.subject.targets()?, arguments.subject.launches());
+    let is_json =
+        Format::choose(arguments.json, false, arguments.output.as_deref(), JSON_LINES) == Format::Json;
+    let mut report = Report {
+        out: open_report(arguments.output.as_deref(), launches)?,
+        is_json,
+        catches: Catches::default(),
+    };
+    let wanted = Wanted {
+        kind: arguments.kind.clone(),
+        only: arguments.only.clone(),
+        exclude: arguments.exclude.clone(),
+    };
+    let (status, saw_all) = match launches {
+        true => in_command(&arguments, wanted, &mut report)?,
+        false => in_processes(&arguments, &wanted, &targets, &mut report).map(|()| (0, true))?,
+    };
     // With --fail, success must mean that there is no such site.
     Ok(ExitCode::from(match arguments.fail {
-        true if catches.total() > 0 => 1,
-        true if !gaps.is_empty() && status == 0 => 2,
+        true if report.catches.total() > 0 => 1,
+        true if !saw_all && status == 0 => 2,
         _ => status,
     }))
 }

@@ -1,7 +1,7 @@
 //! What an ELF file says about its code, before any of it is decoded.
 
 use anyhow::{Context, Result, bail};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gimli::UnwindSection;
 use object::{
     Architecture, Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable,
@@ -60,6 +60,10 @@ pub struct Binary<'a> {
     pub writable: Vec<Range<u64>>,
     /// Functions from symbols and unwind entries. An empty range has no known end.
     pub bounds: Vec<Range<u64>>,
+    /// The addresses that only a symbol without a type calls code.
+    pub labels: HashSet<u64>,
+    /// Where Go's own functions are.
+    go_code: Range<u64>,
     pub roots: Vec<(u64, Root)>,
     /// By the place of the relocation: a slot in the GOT or, in an object file, a field of an instruction.
     pub links: HashMap<u64, Link>,
@@ -94,6 +98,8 @@ impl<'a> Binary<'a> {
             writable: Vec::new(),
             bounds: Vec::new(),
             roots: Vec::new(),
+            labels: HashSet::default(),
+            go_code: 0..0,
             links: HashMap::default(),
             symbols: Vec::new(),
             is_object: false,
@@ -125,7 +131,12 @@ impl<'a> Binary<'a> {
             binary.read_relocations(&file, &bases, with_roots);
         };
         let ((), unwound) = rayon::join(tables, || if is_object { Vec::new() } else { unwind_bounds(&file) });
-        binary.bounds.extend(unwound);
+        if !binary.labels.is_empty() {
+            unwound.iter().for_each(|function| _ = binary.labels.remove(&function.start));
+        }
+        let go = go_bounds(&file);
+        binary.go_code = go.first().zip(go.last()).map_or(0..0, |(first, last)| first.start..last.end);
+        binary.bounds.extend(unwound.into_iter().chain(go));
         binary.read_settings(&file);
         binary.roots.extend((!binary.is_object).then_some((file.entry(), Root::Main)));
         let mut roots = std::mem::take(&mut binary.roots);
@@ -138,6 +149,10 @@ impl<'a> Binary<'a> {
         self.code[..self.code.partition_point(|section| section.address <= address)]
             .last()
             .filter(|section| section.addresses().contains(&address))
+    }
+
+    pub fn is_go_code(&self, address: u64) -> bool {
+        self.go_code.contains(&address)
     }
 
     pub fn symbol_at(&self, address: u64) -> Option<&'a [u8]> {
@@ -225,6 +240,7 @@ impl<'a> Binary<'a> {
             }
             let name = symbol.name_bytes().unwrap_or_default();
             self.symbols.push((address, name));
+            self.labels.extend((symbol.kind() != SymbolKind::Text).then_some(address));
             self.bounds.push(address..address.saturating_add(symbol.size()));
             let root = match symbol.flags() {
                 SymbolFlags::Elf { st_info, .. } if st_info & 0xf == elf::STT_GNU_IFUNC => Root::Resolver,
@@ -390,13 +406,14 @@ fn unwind_bounds(file: &File) -> Vec<Range<u64>> {
             }
         }
     }
+    bounds
+}
+
+fn go_bounds(file: &File) -> Vec<Range<u64>> {
     let go = [".gopclntab", ".data.rel.ro.gopclntab"]
         .iter()
         .find_map(|name| file.section_by_name(name)?.data().ok());
     let go =
         go.and_then(|table| crate::image::GoTable::parse(table, file.section_by_name(".text")?.address()));
-    bounds.extend(
-        go.iter().flat_map(|table| table.all_bounds()).map(|function| function.start.0..function.end.0),
-    );
-    bounds
+    go.iter().flat_map(|table| table.all_bounds()).map(|function| function.start.0..function.end.0).collect()
 }

@@ -26,6 +26,8 @@ pub enum Use {
 pub struct Function {
     limits: Range<u64>,
     trust: Trust,
+    /// Known only for labels.
+    is_called: bool,
     covered: Vec<Range<u64>>,
     /// Those above the baseline; and the part of them used before its first condition.
     pub features: Features,
@@ -51,6 +53,11 @@ impl Function {
         self.covered.last().map_or(self.limits.start, |last| last.end)
     }
 
+    /// A label without a type may be a table's, and so may an address that is only taken.
+    pub(super) fn has_sure_start(&self, binary: &Binary) -> bool {
+        self.trust != Trust::Guessed && (self.is_called || !binary.labels.contains(&self.start()))
+    }
+
     pub fn widths(&self) -> impl Iterator<Item = Width> + use<> {
         let widths = self.widths;
         Width::VECTORS.into_iter().filter(move |&width| widths >> width as u32 & 1 == 1)
@@ -72,6 +79,7 @@ impl Function {
             widths: 0,
             has_legacy_sse: false,
             asks_cpu: false,
+            is_called: false,
             is_straight: true,
             uses: Vec::new(),
         }
@@ -222,7 +230,7 @@ impl Functions {
         let ends = bounds.iter().skip(1).map(|next| next.start).chain([u64::MAX]);
         let limits: Vec<_> =
             bounds.iter().zip(ends).map(|(range, next)| range.start..range.end.min(next)).collect();
-        let gaps = gaps(binary, limits.iter());
+        let gaps = gaps(binary, limits.iter().filter(|limits| !binary.labels.contains(&limits.start)));
         let read = |limits: Range<u64>| {
             let skimmed = (!with_uses).then(|| Function::skim(binary, limits.clone(), &gaps)).flatten();
             skimmed.unwrap_or_else(|| Function::read(binary, limits, Trust::Bounded, with_uses))
@@ -256,6 +264,15 @@ impl Functions {
                 break;
             }
             entries = functions.add_unbounded(binary, entries, with_uses);
+        }
+        let calls = functions
+            .0
+            .iter()
+            .filter(|_| !binary.labels.is_empty())
+            .flat_map(|function| &function.uses)
+            .filter(|(address, kind)| *kind <= Use::Calls && binary.labels.contains(address));
+        for index in calls.filter_map(|(address, _)| functions.holding(*address)).collect::<Vec<_>>() {
+            functions.0[index].is_called = true;
         }
         functions
     }

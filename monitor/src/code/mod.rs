@@ -5,10 +5,12 @@ mod binary;
 mod functions;
 mod names;
 mod reach;
+mod sure;
 mod uppers;
 mod walk;
 
 pub use binary::{Binary, Section};
 pub use functions::{Function, Functions};
 pub use reach::{Need, Needs};
+pub use sure::sure_instructions;
 pub use uppers::returns_dirty;

@@ -33,6 +33,16 @@ pub fn check() -> Result<()> {
     Ok(())
 }
 
+pub fn check_probes() -> Result<()> {
+    let has_uprobes = std::fs::exists("/sys/bus/event_source/devices/uprobe").unwrap_or(true);
+    if !has_uprobes {
+        bail!(
+            "this kernel has no uprobes: boot one built with CONFIG_UPROBE_EVENTS=y. `simdtop trap CLASS -- CMD` needs none"
+        );
+    }
+    Ok(())
+}
+
 /// The likely cause and the remedy, once the kernel has refused a program or an event.
 /// Versions are judged only now, because distributions backport BPF features to old kernels.
 pub fn explain_refusal() -> String {

@@ -19,6 +19,7 @@ pub struct KernelTypes {
     pub layout: Layout,
     /// BTF that names the `sched_switch` tracepoint and nothing else.
     pub switch_tracepoint: Vec<u8>,
+    pub wakeup_tracepoint: Option<Vec<u8>>,
     /// Likewise for the save of a task's vector registers, where the kernel has what that takes.
     pub fpu_tracepoint: Option<Vec<u8>>,
 }
@@ -86,5 +87,10 @@ pub fn kernel_types(cgroups: &CgroupVersion) -> Result<KernelTypes> {
         .or_else(|| btf.offset("fpu.state.xsave.header.xfeatures"));
     layout.fpu_xfeatures = xfeatures.unwrap_or(0);
     let fpu_tracepoint = xfeatures.and_then(|_| btf.for_tracepoint("x86_fpu_regs_deactivated"));
-    Ok(KernelTypes { layout, switch_tracepoint, fpu_tracepoint })
+    Ok(KernelTypes {
+        layout,
+        switch_tracepoint,
+        wakeup_tracepoint: btf.for_tracepoint("sched_wakeup"),
+        fpu_tracepoint,
+    })
 }

@@ -83,13 +83,14 @@ impl Segments {
     pub fn code(&self, reader: &Reader, addresses: &Range<ElfAddress>) -> Option<Arc<[u8]>> {
         const LARGEST_FUNCTION: u64 = 4 << 20;
         let size = addresses.end.0.checked_sub(addresses.start.0).filter(|&size| size <= LARGEST_FUNCTION)?;
+        Some(reader.read_bytes_at(self.offset_of(addresses.start)?.0, size).ok()?.into())
+    }
+
+    pub fn offset_of(&self, ElfAddress(address): ElfAddress) -> Option<FileOffset> {
         let offset_in = |(offsets, start): &(Range<u64>, ElfAddress)| {
-            offsets
-                .start
-                .checked_add(addresses.start.0.checked_sub(start.0)?)
-                .filter(|offset| offsets.contains(offset))
+            offsets.start.checked_add(address.checked_sub(start.0)?).filter(|offset| offsets.contains(offset))
         };
-        Some(reader.read_bytes_at(self.0.iter().find_map(offset_in)?, size).ok()?.into())
+        self.0.iter().find_map(offset_in).map(FileOffset)
     }
 
     pub fn address_of(&self, FileOffset(offset): FileOffset) -> Option<ElfAddress> {

@@ -18,11 +18,15 @@ const LOOK_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// The very file that `mapping` maps, even if it has been deleted or replaced since.
 pub fn open_mapped(pid: u32, mapping: &Mapping, file: &FileId) -> Result<Reader> {
-    let (start, end) = (mapping.addresses.start, mapping.addresses.end);
     if file.path.as_os_str() == VDSO {
-        ensure!(start > u32::MAX.into(), "the vDSO of a 32-bit process");
+        ensure!(mapping.addresses.start > u32::MAX.into(), "the vDSO of a 32-bit process");
         return own_vdso();
     }
+    open_file(pid, mapping, file).map(Reader::new)
+}
+
+pub fn open_file(pid: u32, mapping: &Mapping, file: &FileId) -> Result<File> {
+    let (start, end) = (mapping.addresses.start, mapping.addresses.end);
     let candidates: [&dyn Fn() -> rustix::io::Result<OwnedFd>; 4] = [
         &|| open(format!("/proc/{pid}/map_files/{start:x}-{end:x}"), LOOK_ONLY, Mode::empty()),
         &|| look_within(&format!("/proc/{pid}/root"), &file.path),
@@ -33,7 +37,7 @@ pub fn open_mapped(pid: u32, mapping: &Mapping, file: &FileId) -> Result<Reader>
     // Overlay and btrfs mounts give other device numbers to stat than to maps, so only the inode is compared.
     let is_same = |handle: &OwnedFd| fstat(handle).is_ok_and(|stat| stat.st_ino == file.inode);
     let handle = candidates.iter().filter_map(|look| look().ok()).find(is_same);
-    open_regular(&handle.context("the file is gone or out of reach")?).map(Reader::new)
+    open_regular(&handle.context("the file is gone or out of reach")?)
 }
 
 pub fn has_section(pid: u32, mapping: &Mapping, name: &str) -> bool {

@@ -32,13 +32,15 @@ fn sections<'a>(elf: &Elf<'a>) -> Option<DwarfSections<Cow<'a, [u8]>>> {
     DwarfSections::load(load).ok()
 }
 
-/// One answer for each address. `None` where the file has no debug information.
-pub fn source_lines(
+type Dwarf<'a> = gimli::Dwarf<EndianSlice<'a, LittleEndian>>;
+
+/// `None` where the file has no debug information.
+pub fn with_dwarf<T>(
     elf: &Elf,
     path: &Path,
     pid: Option<u32>,
-    addresses: &[ElfAddress],
-) -> Option<Vec<Option<SourceLine>>> {
+    work: impl FnOnce(Dwarf) -> Option<T>,
+) -> Option<T> {
     let separate = elf.section_by_name(".debug_info").is_none().then(|| debug_file::separate(elf, path, pid));
     let separate = match &separate {
         Some(reader) => Some(reader.as_ref()?.parse().ok()?),
@@ -48,7 +50,69 @@ pub fn source_lines(
     let supplement = debug_file::supplement(elf, pid);
     let supplement = supplement.as_ref().and_then(|reader| sections(&reader.parse().ok()?));
     let own = sections(elf)?;
-    let dwarf = own.borrow_with_sup(supplement.as_ref(), |bytes| EndianSlice::new(bytes, LittleEndian));
+    work(own.borrow_with_sup(supplement.as_ref(), |bytes| EndianSlice::new(bytes, LittleEndian)))
+}
+
+/// The statements of a line, in the source files whose path ends so.
+pub fn addresses_of(dwarf: Dwarf, file: &str, line: u64) -> Option<Vec<ElfAddress>> {
+    let (mut units, mut addresses, wanted) =
+        (dwarf.units(), Vec::new(), Path::new(file.trim_start_matches("./")));
+    while let Some(header) = units.next().ok()? {
+        let unit = dwarf.unit(header).ok()?;
+        let Some(mut rows) = unit.line_program.clone().map(gimli::IncompleteLineProgram::rows) else {
+            continue;
+        };
+        let text = |value| {
+            dwarf
+                .attr_string(&unit, value)
+                .map(|text| text.to_string_lossy().into_owned())
+                .unwrap_or_default()
+        };
+        while let Some((header, row)) = rows.next_row().ok()? {
+            let is_there = |source: &gimli::FileEntry<_>| {
+                let folder =
+                    Path::new(&*unit.comp_dir.map(|folder| folder.to_string_lossy()).unwrap_or_default())
+                        .join(source.directory(header).map(text).unwrap_or_default());
+                folder.join(text(source.path_name())).ends_with(wanted)
+            };
+            let is_it = row.is_stmt()
+                && !row.end_sequence()
+                && row.line().map(u64::from) == Some(line)
+                && row.file(header).is_some_and(is_there);
+            addresses.extend(is_it.then(|| ElfAddress(row.address())));
+        }
+    }
+    Some(addresses)
+}
+
+pub fn has_inlined(dwarf: Dwarf, name: &str) -> Option<bool> {
+    let mut units = dwarf.units();
+    while let Some(header) = units.next().ok()? {
+        let unit = dwarf.unit(header).ok()?;
+        let mut entries = unit.entries();
+        while let Some(entry) = entries.next_dfs().ok()? {
+            let own = entry.attr_value(gimli::DW_AT_inline).and(entry.attr_value(gimli::DW_AT_name));
+            if own.is_some_and(|own| {
+                dwarf.attr_string(&unit, own).is_ok_and(|own| own.slice() == name.as_bytes())
+            }) {
+                return Some(true);
+            }
+        }
+    }
+    Some(false)
+}
+
+/// One answer for each address.
+pub fn source_lines(
+    elf: &Elf,
+    path: &Path,
+    pid: Option<u32>,
+    addresses: &[ElfAddress],
+) -> Option<Vec<Option<SourceLine>>> {
+    with_dwarf(elf, path, pid, |dwarf| lines_at(dwarf, addresses))
+}
+
+fn lines_at(dwarf: Dwarf, addresses: &[ElfAddress]) -> Option<Vec<Option<SourceLine>>> {
     let context = addr2line::Context::from_dwarf(dwarf).ok()?;
     let find = |&ElfAddress(address): &ElfAddress| {
         let mut frames = context.find_frames(address).skip_all_loads().ok()?;

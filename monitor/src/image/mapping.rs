@@ -23,6 +23,15 @@ pub enum Backing {
 }
 
 impl Backing {
+    pub fn file(&self) -> Option<&Arc<FileId>> {
+        if let Self::File(file) = self { Some(file) } else { None }
+    }
+
+    /// Some JITs map their code from a memory file.
+    pub fn is_generated(&self) -> bool {
+        self.file().is_none_or(|file| file.path.as_os_str().as_bytes().starts_with(b"/memfd:"))
+    }
+
     /// From the name in /proc/PID/maps or in a perf record.
     pub fn new(name: &[u8], (major, minor): (u32, u32), inode: u64) -> Self {
         // Shared anonymous memory has a made-up file behind it.

@@ -2,11 +2,13 @@
 //!
 //! All of this reads what a watched process controls, and any read may hang: see `pipeline::worker`.
 
+mod catalog;
 mod debug_file;
 mod elf;
 mod file;
 mod go;
 mod kernel;
+mod libraries;
 mod lines;
 mod mapping;
 mod on_disk;
@@ -18,8 +20,10 @@ mod symbols;
 mod unwind_table;
 mod unwinder;
 
+pub use catalog::{Catalog, Import};
 pub use file::has_section;
 pub use go::GoTable;
+pub use libraries::Libraries;
 pub use lines::SourceLine;
 pub use mapping::{Backing, Change, FileId, Mapping, MappingEvent};
 pub use on_disk::{functions_in, source_lines_in};

@@ -31,6 +31,19 @@ impl Class {
         Self { name: format!("beyond:{}", cpu.name), test: Test::Beyond(cpu) }
     }
 
+    /// Whether each of its instructions needs more than x86-64.
+    pub fn needs_a_feature(&self) -> bool {
+        match &self.test {
+            Test::Width(widths) => widths.start().is_wide(),
+            // `tzcnt` runs without its feature.
+            Test::Feature(features) => {
+                !features.intersects(Cpu::level(1).features | Features::listed("bmi1"))
+            }
+            Test::Beyond(_) => true,
+            _ => false,
+        }
+    }
+
     /// The CPU of `beyond:CPU`.
     pub fn cpu(&self) -> Option<&Cpu> {
         if let Test::Beyond(cpu) = &self.test { Some(cpu) } else { None }

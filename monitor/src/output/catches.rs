@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::words::{file_name, location, plural, printable};
-use crate::trap::{Catch, Frame};
+use crate::trap::{Catch, Frame, is_runtime};
 
 const FRAMES_SHOWN: usize = 12;
 const FUNCTIONS_SHOWN: usize = 5;
@@ -20,13 +20,6 @@ pub struct Catches(BTreeMap<Name, BTreeMap<Name, u64>>);
 
 fn place(frame: &Frame) -> String {
     location(frame.object.as_deref(), frame.function.as_deref())
-}
-
-/// Every program runs these, and they choose their code for the CPU.
-fn is_runtime(object: &Name) -> bool {
-    object.as_deref().is_some_and(|path| {
-        ["libc.so", "libc-", "ld-", "[vdso]"].iter().any(|start| file_name(path).starts_with(start))
-    })
 }
 
 impl Catches {
@@ -91,8 +84,11 @@ impl Catches {
             ("In the program and its libraries", false),
             ("In the C library and the loader, which choose their code for the CPU", true),
         ] {
-            let mut objects: Vec<_> =
-                self.0.iter().filter(|(object, _)| is_runtime(object) == runtime).collect();
+            let mut objects: Vec<_> = self
+                .0
+                .iter()
+                .filter(|(object, _)| object.as_deref().is_some_and(is_runtime) == runtime)
+                .collect();
             objects.sort_by_key(|(_, functions)| std::cmp::Reverse(functions.values().sum::<u64>()));
             if !objects.is_empty() {
                 writeln!(out, "{title}:")?;

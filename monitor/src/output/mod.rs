@@ -11,6 +11,7 @@ pub mod mix;
 pub mod profile;
 pub mod report;
 pub mod text;
+pub mod timing;
 pub mod verdicts;
 pub mod words;
 

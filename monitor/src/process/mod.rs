@@ -3,6 +3,8 @@
 mod cgroup;
 pub mod launch;
 mod target;
+pub mod ticker;
+pub mod tracee;
 mod user;
 
 pub use cgroup::{Cgroups, container_of, is_within, unit_of};

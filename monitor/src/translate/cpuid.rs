@@ -3,8 +3,8 @@
 use iced_x86::Code;
 use std::arch::x86_64::{__cpuid_count, _xgetbv};
 
-use super::tracee::Regs;
 use crate::isa::{Cpu, Features};
+use crate::process::tracee::Regs;
 
 const EXTENDED: u32 = 0x8000_0000;
 

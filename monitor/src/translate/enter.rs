@@ -4,12 +4,8 @@ use anyhow::Result;
 use iced_x86::{Code, Instruction};
 use std::io;
 
-use super::{
-    Hit, Next, Observer, block, cpuid,
-    emit::Ip,
-    tracee::{Regs, Tracee},
-    tracer::Tracer,
-};
+use super::{Hit, Next, Observer, block, cpuid, emit::Ip, tracer::Tracer};
+use crate::process::tracee::{Regs, Tracee};
 use crate::{
     image::Mapping,
     isa::{Mode, Upper, decoder, upper_effect},
@@ -73,6 +69,9 @@ impl Tracer {
         };
         let is_syscall = instruction.code() == Code::Syscall;
         let rip = space.address(if is_syscall { past_filter } else { offset });
+        if is_syscall && self.must_wait_to_trace(&regs) {
+            return self.go_on(tracee, regs, observer);
+        }
         if let Some(why) = is_syscall.then(|| self.before_syscall(tracee, &regs)).transpose()?.flatten() {
             self.release(id, Some(why));
         }

@@ -9,9 +9,9 @@ use std::{
 use super::{
     Observer,
     space::Space,
-    tracee::{Regs, Stop, Tracee},
     tracer::{Thread, Tracer},
 };
+use crate::process::tracee::{Regs, Stop, Tracee};
 
 const CODE_SEGMENT_64: u64 = 0x33;
 

@@ -15,7 +15,7 @@ mod signals;
 mod space;
 mod stubs;
 mod syscalls;
-mod tracee;
+
 mod tracer;
 
 use anyhow::Result;

@@ -3,7 +3,7 @@
 use memmap2::{MmapMut, MmapOptions};
 use std::{fs::File, io, ops::Range, os::unix::fs::FileExt};
 
-use super::tracee::{Regs, Tracee};
+use crate::process::tracee::{Regs, Tracee};
 
 pub const PAGE: u64 = 4096;
 

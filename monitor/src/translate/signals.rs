@@ -8,11 +8,10 @@ use super::{
     Observer,
     space::{Position, Space},
     syscalls::Call,
-    tracee::{Regs, SignalInfo, Tracee},
     tracer::Tracer,
 };
+use crate::process::tracee::{ERESTARTNOHAND, Regs, SignalInfo, Tracee};
 
-const ERESTARTNOHAND: i64 = 514;
 const TRAP_TRACE: i32 = 2;
 const MAX_NESTING: usize = 64;
 /// A timer that fires this often in a row, each time before a handler's return has led anywhere, leaves the program no time to run.

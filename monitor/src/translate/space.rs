@@ -11,8 +11,8 @@ use super::{
     emit::{ExitKind, Ip, Plan, Point},
     region::{PAGE, Region, TARGET},
     syscalls::WATCHED,
-    tracee::{Regs, Tracee, register},
 };
+use crate::process::tracee::{Regs, Tracee, register};
 use crate::{
     image::{Mapping, has_section},
     isa::{Mode, decoder},

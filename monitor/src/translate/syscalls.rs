@@ -8,9 +8,9 @@ use super::{
     family::clone_flags,
     region::PAGE,
     space::{Position, Space},
-    tracee::{Regs, Tracee},
     tracer::Tracer,
 };
+use crate::process::tracee::{Regs, Tracee};
 
 pub const WATCHED: &[i64] = &[
     libc::SYS_rt_sigreturn,
@@ -25,12 +25,15 @@ pub const WATCHED: &[i64] = &[
     libc::SYS_ptrace,
     libc::SYS_clone,
     libc::SYS_clone3,
+    libc::SYS_seccomp,
+    libc::SYS_prctl,
 ];
 
 /// Of `rip` in a signal's frame, from the stack pointer at `rt_sigreturn`.
 const FRAME_RIP: u64 = 168;
 const ARCH_SET_GS: u64 = 0x1001;
 const ARCH_GET_GS: u64 = 0x1004;
+const SANDBOX: &str = "it enters a seccomp sandbox";
 
 /// A call that a thread is about to make.
 pub enum Call {
@@ -78,6 +81,16 @@ fn remapped(space: &Space, regs: &Regs) -> [Range<u64>; 2] {
 }
 
 impl Tracer {
+    /// Whether this call would trace a thread that we still hold. We then let that one go.
+    pub(super) fn must_wait_to_trace(&mut self, regs: &Regs) -> bool {
+        let attaches = regs.rax == libc::SYS_ptrace as u64
+            && [libc::PTRACE_ATTACH, libc::PTRACE_SEIZE].contains(&(regs.rdi as _));
+        let other = Tracee(regs.rsi as i32);
+        let space = self.threads.get(&other).map(|thread| thread.space).filter(|_| attaches);
+        space.into_iter().for_each(|id| self.release(id, Some("another tracer wants it")));
+        space.is_some() || attaches && self.births.contains_key(&other)
+    }
+
     /// `regs` is at the program's `syscall` instruction. Gives why it cannot be followed.
     pub(super) fn before_syscall(&mut self, tracee: Tracee, regs: &Regs) -> io::Result<Option<&'static str>> {
         let (thread, space) = self.parts(tracee)?;
@@ -87,6 +100,11 @@ impl Tracer {
             libc::SYS_arch_prctl if matches!(regs.rdi, ARCH_SET_GS | ARCH_GET_GS) => {
                 return Ok(Some("it uses the GS register, which simdtop needs"));
             }
+            // Its filter could kill it for the calls that bring us in.
+            libc::SYS_seccomp if regs.rdi == 0 && regs.rsi == 0 || regs.rdi == 1 && regs.rdx != 0 => {
+                return Ok(Some(SANDBOX));
+            }
+            libc::SYS_prctl if regs.rdi == libc::PR_SET_SECCOMP as u64 => return Ok(Some(SANDBOX)),
             libc::SYS_ptrace if regs.rdi == u64::from(libc::PTRACE_TRACEME) => {
                 return Ok(Some("it asks to be traced by its parent"));
             }

@@ -1,56 +1,20 @@
 //! Waits for the program's threads, and deals with each stop.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use foldhash::HashMap;
 use std::{
     collections::BTreeSet,
     ffi::OsString,
-    io::{self, Read},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    io,
     time::{Duration, Instant},
 };
 
-use super::{
-    Observer, Settings,
-    family::Birth,
-    signals::Signals,
-    space::Space,
-    syscalls::Call,
-    tracee::{Regs, Stop, Tracee, wait},
-};
-use crate::process::launch::{CannotStart, GRACE, shares_ctrl_c};
+use super::{Observer, Settings, family::Birth, signals::Signals, space::Space, syscalls::Call};
+use crate::process::tracee::{Regs, Start, Stop, Tracee, wait};
+use crate::process::{launch::GRACE, ticker::Ticker};
 
-/// A bit for each signal that we have had.
-static SIGNALS: AtomicU64 = AtomicU64::new(0);
-const OUR_SIGNALS: [i32; 3] = [libc::SIGALRM, libc::SIGINT, libc::SIGTERM];
-const TICK_US: i64 = 200_000;
+const TICK: Duration = Duration::from_millis(200);
 const MAX_GAPS: usize = 20;
-
-extern "C" fn note_signal(signal: i32) {
-    SIGNALS.fetch_or(1 << signal, Relaxed);
-}
-
-/// These signals then end a wait. The timer also bounds the delay of one that comes just before it.
-fn catch_signals(is_on: bool) {
-    let interval = libc::timeval { tv_sec: 0, tv_usec: if is_on { TICK_US } else { 0 } };
-    // SAFETY: the structs are plain, and the handler only sets a bit.
-    unsafe {
-        for signal in OUR_SIGNALS {
-            let off = if signal == libc::SIGALRM { libc::SIG_IGN } else { libc::SIG_DFL };
-            let sa_sigaction = if is_on { note_signal as *const () as usize } else { off };
-            libc::sigaction(
-                signal,
-                &libc::sigaction { sa_sigaction, ..std::mem::zeroed() },
-                std::ptr::null_mut(),
-            );
-        }
-        libc::setitimer(
-            libc::ITIMER_REAL,
-            &libc::itimerval { it_interval: interval, it_value: interval },
-            std::ptr::null_mut(),
-        );
-    }
-}
 
 pub(super) struct Thread {
     pub pid: u32,
@@ -60,18 +24,10 @@ pub(super) struct Thread {
     pub call: Option<Call>,
 }
 
-#[derive(Clone, Copy)]
-enum Deadline {
-    Terminate,
-    Kill,
-    Release(&'static str),
-}
-
 pub struct Tracer {
     pub(super) settings: Settings,
     pub(super) root: Tracee,
-    program: OsString,
-    start_failure: io::PipeReader,
+    start: Start,
     pub(super) has_started: bool,
     pub(super) spaces: HashMap<usize, Space>,
     pub(super) next_space: usize,
@@ -85,19 +41,19 @@ pub struct Tracer {
     /// The process that was left stopped for a debugger.
     pub left_stopped: Option<u32>,
     pub(super) is_releasing: bool,
-    deadline: Option<(Instant, Deadline)>,
+    /// When to let go of what still runs, and why.
+    deadline: Option<(Instant, &'static str)>,
 }
 
 impl Tracer {
     pub fn launch(words: &[OsString], settings: Settings) -> Result<Self> {
         crate::host::access::raise_open_file_limit();
-        let (root, start_failure) = Tracee::launch(words)?;
+        let (root, start) = Tracee::launch(words, true)?;
         Ok(Self {
-            deadline: settings.duration.map(|duration| (Instant::now() + duration, Deadline::Terminate)),
-            program: words.first().cloned().unwrap_or_default(),
+            deadline: None,
             settings,
             root,
-            start_failure,
+            start,
             has_started: false,
             spaces: HashMap::default(),
             next_space: 0,
@@ -121,21 +77,13 @@ impl Tracer {
 
     /// Returns once no thread is followed any more.
     pub fn follow(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        catch_signals(true);
-        let result = self.follow_all(observer);
-        catch_signals(false);
-        result?;
-        let mut error = [0; 4];
-        if !self.has_started && self.start_failure.read_exact(&mut error).is_ok() {
-            bail!(CannotStart(
-                self.program.to_string_lossy().into_owned(),
-                io::Error::from_raw_os_error(i32::from_ne_bytes(error))
-            ));
-        }
-        Ok(())
+        let mut ticker = Ticker::start(TICK, Some(self.root.0), self.settings.duration);
+        self.follow_all(&mut ticker, observer)?;
+        self.was_cut_short |= ticker.has_timed_out;
+        Ok(self.start.check()?)
     }
 
-    fn follow_all(&mut self, observer: &mut dyn Observer) -> Result<()> {
+    fn follow_all(&mut self, ticker: &mut Ticker, observer: &mut dyn Observer) -> Result<()> {
         while !self.has_started && self.status.is_none()
             || !self.threads.is_empty()
             || self.births.values().any(Birth::has_parent)
@@ -162,8 +110,9 @@ impl Tracer {
                 }
                 Err(error) => return Err(error.into()),
             }
-            if SIGNALS.load(Relaxed) != 0 {
-                self.on_tick(SIGNALS.swap(0, Relaxed), observer)?;
+            ticker.command.take_if(|_| self.status.is_some());
+            if ticker.ticks() {
+                self.on_tick(ticker.was_interrupted, observer)?;
             }
         }
         Ok(())
@@ -181,37 +130,16 @@ impl Tracer {
         self.status.filter(|_| !self.was_cut_short).unwrap_or(0)
     }
 
-    fn signal_root(&self, signal: rustix::process::Signal) {
-        if let Some(pid) = rustix::process::Pid::from_raw(self.root.0).filter(|_| self.status.is_none()) {
-            let _ = rustix::process::kill_process(pid, signal);
-        }
+    fn release_soon(&mut self, why: &'static str) {
+        self.deadline.get_or_insert((Instant::now() + GRACE, why));
     }
 
-    fn wait_then(&mut self, grace: Duration, then: Deadline) {
-        self.deadline = Some((Instant::now() + grace, then));
-    }
-
-    fn on_tick(&mut self, signals: u64, observer: &mut dyn Observer) -> Result<()> {
-        use rustix::process::Signal;
-        for signal in
-            [Signal::INT, Signal::TERM].into_iter().filter(|signal| signals >> signal.as_raw() & 1 == 1)
-        {
-            if signal == Signal::TERM || !shares_ctrl_c() {
-                self.signal_root(signal);
-            }
-            if !matches!(self.deadline, Some((_, Deadline::Release(_)))) {
-                self.wait_then(GRACE, Deadline::Release("it went on after the interrupt"));
-            }
+    fn on_tick(&mut self, was_interrupted: bool, observer: &mut dyn Observer) -> Result<()> {
+        if was_interrupted {
+            self.release_soon("it went on after the interrupt");
         }
-        match self.deadline.take_if(|(time, _)| *time <= Instant::now()) {
-            Some((_, Deadline::Terminate)) => {
-                self.was_cut_short = true;
-                self.signal_root(Signal::TERM);
-                self.wait_then(GRACE, Deadline::Kill);
-            }
-            Some((_, Deadline::Kill)) => self.signal_root(Signal::KILL),
-            Some((_, Deadline::Release(why))) => self.release_all(Some(why)),
-            None => {}
+        if let Some((_, why)) = self.deadline.filter(|(time, _)| *time <= Instant::now()) {
+            self.release_all(Some(why));
         }
         self.threads.iter_mut().for_each(|(&tracee, thread)| thread.signals.send_held(tracee));
         observer.tick(&|| self.spaces.values().map(Space::instructions).sum())
@@ -264,7 +192,7 @@ impl Tracer {
             Stop::Gone(status) => {
                 if tracee == self.root {
                     self.status = Some(status);
-                    self.wait_then(GRACE, Deadline::Release("it outlived the command"));
+                    self.release_soon("it outlived the command");
                 }
                 return self.on_gone(tracee, observer);
             }
@@ -316,7 +244,7 @@ impl Tracer {
         }
         regs.gs_base = space.cache.region.address_of(thread.area);
         // Resuming it would lose the stop that says where it ended.
-        if space.threads > 1 && tracee.is_exiting() {
+        if tracee.is_exiting() {
             return Err(io::Error::from_raw_os_error(libc::ESRCH));
         }
         tracee.set_regs(&regs)
@@ -330,7 +258,7 @@ impl Tracer {
         }
         let awaits_call = matches!(thread.call, Some(Call::Remap { .. }));
         self.place(tracee, regs)?;
-        Ok(if awaits_call { tracee.resume_to_syscall() } else { tracee.resume(0) }?)
+        Ok(if awaits_call { tracee.resume_to_syscall(0) } else { tracee.resume(0) }?)
     }
 
     pub(super) fn let_go(

@@ -5,34 +5,23 @@ use foldhash::{HashMap, HashSet};
 use std::os::unix::fs::FileExt;
 
 use super::{
-    Sink, Wanted,
+    Sink, SiteKey, Wanted,
     namer::{Namer, Pending},
+    site_key,
 };
 use crate::{
-    image::{Backing, Change, Mapping, MappingEvent, Moment, StackCopy},
-    isa::{Instruction, Mnemonic, RSP, Syntax},
+    image::{Change, Mapping, MappingEvent, Moment, StackCopy},
+    isa::{Instruction, RSP, Syntax},
     translate::{Hit, Next, Observer},
 };
 
 const STACK_BYTES: usize = 256 << 10;
 
-/// A site in a file is one site in every process. Generated code may be rewritten.
-type Key = (Backing, u32, u64, Mnemonic);
-
-fn key(pid: u32, mapping: &Mapping, instruction: &Instruction) -> Key {
-    let (pid, place) = if mapping.backing == Backing::Generated {
-        (pid, instruction.ip())
-    } else {
-        (0, mapping.file_offset(instruction.ip()).0)
-    };
-    (mapping.backing.clone(), pid, place, instruction.mnemonic())
-}
-
 pub struct Launched<'a> {
     wanted: Wanted,
     after_hit: Next,
     is_done: bool,
-    seen: HashSet<Key>,
+    seen: HashSet<SiteKey>,
     namer: Namer,
     sink: Sink<'a>,
     /// What the unwinder last knew of each process.
@@ -64,7 +53,7 @@ impl Observer for Launched<'_> {
         self.wanted.kind.holds(instruction)
             && !self.is_done
             && self.wanted.covers(&mapping.backing)
-            && !self.seen.contains(&key(pid, mapping, instruction))
+            && !self.seen.contains(&site_key(pid, mapping, instruction))
     }
 
     fn hit(
@@ -73,7 +62,7 @@ impl Observer for Launched<'_> {
     ) -> Next {
         if self.is_done
             || !self.wanted.covers(&mapping.backing)
-            || !self.seen.insert(key(pid, mapping, &instruction))
+            || !self.seen.insert(site_key(pid, mapping, &instruction))
         {
             return Next::GoOn;
         }

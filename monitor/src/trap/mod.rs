@@ -1,15 +1,22 @@
 //! Reports each site of a class of instructions, the first time that it runs.
 
+mod armed;
+mod blocks;
 mod launched;
 mod namer;
+mod running;
 mod wanted;
 
 use serde::Serialize;
 use std::sync::Arc;
 
-use crate::isa::{Features, Width};
+use crate::{
+    image::{Backing, Mapping},
+    isa::{Features, Instruction, Mnemonic, Width},
+};
 pub use launched::Launched;
-pub use wanted::{Kind, Libraries, Wanted};
+pub use running::{News, watch};
+pub use wanted::{Kind, Wanted};
 
 #[derive(Clone, Serialize)]
 pub struct Frame {
@@ -37,3 +44,21 @@ pub struct Catch {
 
 /// Takes the catches as they are named.
 pub type Sink<'a> = &'a mut dyn FnMut(&[Catch]) -> std::io::Result<()>;
+
+/// The C library and the loader: every program runs them, and they choose their code for the CPU.
+pub fn is_runtime(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    ["libc.so", "libc-", "ld-", "[vdso]"].iter().any(|start| name.starts_with(start))
+}
+
+type SiteKey = (Backing, u32, u64, Mnemonic);
+
+/// A site in a file is one site in every process. Generated code may be rewritten.
+fn site_key(pid: u32, mapping: &Mapping, instruction: &Instruction) -> SiteKey {
+    let (pid, place) = if mapping.backing == Backing::Generated {
+        (pid, instruction.ip())
+    } else {
+        (0, mapping.file_offset(instruction.ip()).0)
+    };
+    (mapping.backing.clone(), pid, place, instruction.mnemonic())
+}

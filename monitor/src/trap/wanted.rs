@@ -1,7 +1,7 @@
 //! Which instructions to report, and in which libraries.
 
 use crate::{
-    image::Backing,
+    image::{Backing, Libraries},
     isa::{Class, Instruction},
 };
 
@@ -16,35 +16,18 @@ impl Kind {
         if let Self::Class(class) = self { class.name() } else { "dirty-upper" }
     }
 
+    /// Only code that needs more than x86-64 can hold it.
+    pub fn needs_a_feature(&self) -> bool {
+        if let Self::Class(class) = self { class.needs_a_feature() } else { true }
+    }
+
+    /// The CPU of `beyond:CPU`.
+    pub fn cpu(&self) -> Option<&crate::isa::Cpu> {
+        if let Self::Class(class) = self { class.cpu() } else { None }
+    }
+
     pub fn holds(&self, instruction: &Instruction) -> bool {
         matches!(self, Self::Class(class) if class.holds(instruction))
-    }
-}
-
-/// A glob for a path or a file's name. `libc` also stands for `libc.so.6` and `libc-2.31.so`.
-#[derive(Clone)]
-pub struct Libraries(glob::Pattern);
-
-impl std::str::FromStr for Libraries {
-    type Err = glob::PatternError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // A path that is typed may lead through links, and the kernel's never does.
-        let real = std::fs::canonicalize(text).ok().filter(|_| text.contains('/'));
-        let text = real.map_or(text.trim().replace("[vdso]", "vdso"), |path| {
-            glob::Pattern::escape(&path.to_string_lossy())
-        });
-        glob::Pattern::new(&text).map(Self)
-    }
-}
-
-impl Libraries {
-    pub fn holds(&self, path: &str) -> bool {
-        let name = path.rsplit('/').next().unwrap_or(path).trim_matches(['[', ']']);
-        let stems = name.match_indices(['.', '-']).map(|(end, _)| &name[..end]);
-        let folders =
-            path.match_indices('/').map(|(end, _)| &path[..end]).filter(|_| self.0.as_str().contains('/'));
-        [path, name].into_iter().chain(stems).chain(folders).any(|text| self.0.matches(text))
     }
 }
 
@@ -57,25 +40,11 @@ pub struct Wanted {
 
 impl Wanted {
     pub fn covers(&self, backing: &Backing) -> bool {
-        let path =
-            if let Backing::File(file) = backing { file.path.to_string_lossy() } else { "generated".into() };
+        let path = backing
+            .file()
+            .filter(|_| !backing.is_generated())
+            .map_or("generated".into(), |file| file.path.to_string_lossy());
         let any = |globs: &[Libraries]| globs.iter().any(|glob| glob.holds(&path));
         (self.only.is_empty() || any(&self.only)) && !any(&self.exclude)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_library_is_named_as_people_name_it() {
-        let holds = |glob: &str, path| glob.parse::<Libraries>().unwrap().holds(path);
-        assert!(
-            ["libc", "libc.so", "libc.so.6", "libc*", "*libc.so*", "/opt/x/*", "/opt/x"]
-                .iter()
-                .all(|glob| holds(glob, "/opt/x/lib/libc.so.6"))
-        );
-        assert!(!holds("libc", "/usr/lib/libcrypto.so.3") && holds("[vdso]", "[vdso]"));
     }
 }

@@ -3,6 +3,7 @@
 mod history;
 mod live;
 mod model;
+mod probes;
 mod profile;
 mod pty;
 mod scan;
@@ -65,6 +66,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("synthetic history", history::synthetic),
     ("scan", scan::run),
     ("translator", translator::run),
+    ("trap -p", probes::trap),
+    ("time", probes::time),
 ];
 
 fn main() -> Result<ExitCode> {

@@ -7,6 +7,7 @@ use std::{fs, thread::sleep, time::Duration};
 use crate::{
     Test,
     costs::{is_clean, is_flagged, last_line, source_of, stand_in_counters_add_up},
+    probes::vector_code_computes_the_same_under_probes,
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -31,10 +32,16 @@ impl Guest {
                 a_cpu_goes_offline_and_returns,
                 throttling_is_counted,
                 a_full_table_is_counted,
+                vector_code_computes_the_same_under_probes,
             ],
             Self::Skylake => test_list![widths_and_cpu_time, a_license_without_a_pmu_is_unknown],
-            Self::Locked => test_list![widths_and_cpu_time, a_profile, an_isolated_cpu_is_left_alone],
-            Self::Avx512 => test_list![code_of_512_bits, dirty_zmm_uppers],
+            Self::Locked => test_list![
+                widths_and_cpu_time,
+                a_profile,
+                an_isolated_cpu_is_left_alone,
+                vector_code_computes_the_same_under_probes
+            ],
+            Self::Avx512 => test_list![code_of_512_bits, dirty_zmm_uppers, code_of_512_bits_is_trapped],
         }
     }
 }
@@ -180,4 +187,22 @@ fn code_of_512_bits() -> Result<()> {
 fn dirty_zmm_uppers() -> Result<()> {
     is_flagged(&last_line("narrow-after v512_without_vzeroupper --nap")?, "zmm_dirty")?;
     is_clean(&last_line("narrow-after v512_multiply --nap")?)
+}
+
+fn code_of_512_bits_is_trapped() -> Result<()> {
+    let sites = shell(
+        "$simdtop trap v512 --json --only workload -- $workload mix --seconds 0.1 v512_sqrt 2>&1 >/dev/null",
+    )
+    .json_lines()?;
+    ensure!(
+        sites.iter().any(|site| site["function"] == "v512_sqrt" && site["features"][0] == "avx512f"),
+        "{sites:?}"
+    );
+    let mix = shell("$simdtop mix --json --as haswell $workload checked 2>&1").json()?;
+    ensure!(
+        mix["exact"] == true && mix["features"]["avx2"].is_u64() && mix["features"]["avx512f"].is_null(),
+        "{}",
+        mix["features"]
+    );
+    Ok(())
 }

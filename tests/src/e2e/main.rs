@@ -29,6 +29,7 @@ mod history;
 mod identity;
 mod mix;
 mod names;
+mod probes;
 mod profile;
 mod real_mixes;
 mod real_profiles;
@@ -36,6 +37,7 @@ mod real_programs;
 mod real_scans;
 mod scan;
 mod screen;
+mod time;
 mod trap;
 mod widths;
 
@@ -66,6 +68,8 @@ fn main() -> ExitCode {
         explain::TESTS,
         mix::TESTS,
         trap::TESTS,
+        probes::TESTS,
+        time::TESTS,
     ];
     if arguments.full {
         suites.extend([

@@ -1,5 +1,6 @@
 //! Programs for simdtop to watch, whose right answer is known by construction.
 
+mod checked;
 mod kernels;
 mod mix;
 mod step;
@@ -26,6 +27,8 @@ enum Workload {
         #[arg(trailing_var_arg = true, required = true)]
         command: Vec<String>,
     },
+    /// For each line of input, prints the checksum of some AVX2 code
+    Checked,
     /// Reads the time over and over
     ReadClock {
         seconds: f64,
@@ -78,6 +81,9 @@ fn main() -> Result<()> {
             }
         }
         Workload::Step { command } => eprintln!("{}", step::count(&command)?),
+        Workload::Checked => {
+            (0..).zip(std::io::stdin().lines()).for_each(|(number, _)| println!("{}", checked::round(number)))
+        }
         Workload::ReadClock { seconds } => {
             let start = Instant::now();
             while start.elapsed().as_secs_f64() < seconds {}

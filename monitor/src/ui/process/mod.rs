@@ -4,6 +4,7 @@ mod code;
 mod costs;
 mod flame;
 mod lists;
+mod trap;
 
 use ratatui::{
     Frame,
@@ -62,6 +63,8 @@ pub struct ProcessScreen {
     look: Look,
     code: Option<Code>,
     flame: Flame,
+    /// It takes the place of the tabs while it runs.
+    trapping: Option<trap::Trapping>,
 }
 
 impl ProcessScreen {
@@ -93,6 +96,15 @@ impl ProcessScreen {
             }
             (Action::Syntax, _) => {
                 self.look.syntax = if self.look.syntax == Syntax::Intel { Syntax::Att } else { Syntax::Intel }
+            }
+            (Action::Trap, _) | (Action::Back | Action::ShowTab(_) | Action::Cycle(_), _)
+                if self.trapping.is_some() =>
+            {
+                self.trapping = None
+            }
+            (Action::Trap, _) if self.problem.is_none() && !self.process.exited => {
+                self.trapping = Some(trap::Trapping::start(self.process.pid, self.look.syntax));
+                self.show(Tab::Overview);
             }
             (Action::Raw, _) => self.look.raw ^= true,
             (Action::Back, Some(_)) => self.code = None,
@@ -192,6 +204,10 @@ impl ProcessScreen {
         frame.render_widget(self.title(now.is_some()), title);
         if let Some((code, profile)) = self.code.as_mut().zip(self.profile.as_ref()) {
             return code.draw(frame, tabs.union(body), profile, self.look);
+        }
+        if let Some(items) = self.trapping.as_ref().map(trap::Trapping::items) {
+            self.selected = None;
+            return self.cursor.draw(frame, tabs.union(body), items.len(), |index| items[index].line.clone());
         }
         let tab = |(number, tab): (u32, Tab)| {
             Span::styled(format!("{number} {tab:?} "), if tab == self.tab { SELECTED } else { FAINT })

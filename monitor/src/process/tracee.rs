@@ -4,7 +4,10 @@ use std::{ffi::OsString, io, io::Read, io::Write, os::unix::process::CommandExt}
 
 use anyhow::{Result, bail};
 
-use crate::process::launch;
+use super::launch::{self, CannotStart};
+
+/// The kernel restarts a call that gave this, unless a handler runs.
+pub const ERESTARTNOHAND: i64 = 514;
 
 pub type Regs = libc::user_regs_struct;
 
@@ -73,15 +76,34 @@ pub struct SignalInfo {
     rest: [u64; 13],
 }
 
+pub struct Start {
+    program: String,
+    failure: io::PipeReader,
+}
+
+impl Start {
+    /// Only once the command has called exec or has ended.
+    pub fn check(&mut self) -> Result<(), CannotStart> {
+        let mut error = [0; 4];
+        match self.failure.read_exact(&mut error) {
+            Ok(()) => Err(CannotStart(
+                self.program.clone(),
+                io::Error::from_raw_os_error(i32::from_ne_bytes(error)),
+            )),
+            Err(_) => Ok(()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tracee(pub i32);
 
 impl Tracee {
-    /// Starts a command that dies with us. Gives the pipe on which it says why it could not start.
-    pub fn launch(words: &[OsString]) -> Result<(Self, io::PipeReader)> {
+    /// Starts a command, which stops at its exec. Its threads and children are traced too.
+    pub fn launch(words: &[OsString], dies_with_us: bool) -> Result<(Self, Start)> {
         let mut command = launch::command(words);
         let ((mut go, mut may_go), (failure, mut failed)) = (io::pipe()?, io::pipe()?);
-        // SAFETY: simdtop has one thread here, so the child may do anything.
+        // SAFETY: callers have no other thread that could hold a lock, so the child may do anything.
         let child = Self(check(unsafe { libc::fork() }.into())? as i32);
         if child.0 == 0 {
             drop(may_go);
@@ -96,7 +118,7 @@ impl Tracee {
             PTRACE_O_EXITKILL, PTRACE_O_TRACECLONE, PTRACE_O_TRACEEXEC, PTRACE_O_TRACEEXIT,
             PTRACE_O_TRACEFORK, PTRACE_O_TRACESYSGOOD, PTRACE_O_TRACEVFORK,
         };
-        let options = PTRACE_O_EXITKILL
+        let options = if dies_with_us { PTRACE_O_EXITKILL } else { 0 }
             | PTRACE_O_TRACECLONE
             | PTRACE_O_TRACEFORK
             | PTRACE_O_TRACEVFORK
@@ -115,7 +137,7 @@ impl Tracee {
             }
         }
         may_go.write_all(&[0])?;
-        Ok((child, failure))
+        Ok((child, Start { program: command.get_program().to_string_lossy().into_owned(), failure }))
     }
 
     fn ask(self, request: u32, value: i32) -> io::Result<()> {
@@ -165,8 +187,8 @@ impl Tracee {
         self.ask(libc::PTRACE_CONT, signal)
     }
 
-    pub fn resume_to_syscall(self) -> io::Result<()> {
-        self.ask(libc::PTRACE_SYSCALL, 0)
+    pub fn resume_to_syscall(self, signal: i32) -> io::Result<()> {
+        self.ask(libc::PTRACE_SYSCALL, signal)
     }
 
     pub fn step(self) -> io::Result<()> {
@@ -199,7 +221,7 @@ impl Tracee {
             if self.is_exiting() {
                 return Err(io::Error::from_raw_os_error(libc::ESRCH));
             }
-            self.resume_to_syscall()?;
+            self.resume_to_syscall(0)?;
             match std::iter::repeat_with(|| wait(self.0))
                 .find(|result| !matches!(result, Err(error) if error.kind() == io::ErrorKind::Interrupted))
             {

@@ -1,0 +1,72 @@
+//! Loads the programs that aya cannot, linked against the maps that it has made.
+//!
+//! It has no multi-uprobe programs. And under lockdown=confidentiality, which removes
+//! `bpf_probe_read_kernel`, it sees a very old kernel, and turns our reads of user memory, which are
+//! still allowed, into a helper that is not.
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, maps::Map};
+use aya_obj::{
+    Object,
+    generated::{bpf_attr, bpf_cmd, bpf_prog_type},
+};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+/// The `bpf` call, for the commands that give a descriptor.
+///
+/// # Safety
+/// Every address in `attributes` must be valid for that command.
+pub unsafe fn descriptor(command: bpf_cmd, attributes: &bpf_attr) -> std::io::Result<OwnedFd> {
+    // SAFETY: the caller answers for the addresses, and a result that is not negative is a new descriptor.
+    unsafe {
+        match libc::syscall(libc::SYS_bpf, command, attributes, size_of::<bpf_attr>()) {
+            ..0 => Err(std::io::Error::last_os_error()),
+            descriptor => Ok(OwnedFd::from_raw_fd(descriptor as i32)),
+        }
+    }
+}
+
+pub fn load_program(
+    object: &[u8],
+    ebpf: &Ebpf,
+    name: &str,
+    kind: bpf_prog_type,
+    attach_type: u32,
+) -> Result<OwnedFd> {
+    let mut object = Object::parse(object)?;
+    let maps = std::mem::take(&mut object.maps);
+    let map_descriptor = |name: &str| match ebpf.map(name)? {
+        Map::Array(map)
+        | Map::PerCpuArray(map)
+        | Map::PerfEventArray(map)
+        | Map::RingBuf(map)
+        | Map::HashMap(map)
+        | Map::LruHashMap(map) => Some(map.fd().as_fd().as_raw_fd()),
+        _ => None,
+    };
+    let text_sections = object.functions.keys().map(|(section, _)| *section).collect();
+    object.relocate_maps(
+        maps.iter().filter_map(|(name, map)| Some((name.as_str(), map_descriptor(name)?, map))),
+        &text_sections,
+    )?;
+    object.relocate_calls(&text_sections)?;
+    let function =
+        object.programs.get(name).and_then(|program| object.functions.get(&program.function_key()));
+    let instructions = &function.context("no such program")?.instructions;
+    let mut words = vec![0_u8; if log::log_enabled!(log::Level::Info) { 64 << 20 } else { 0 }];
+    // SAFETY: all zeros is a valid `bpf_attr`, and the instructions, the licence and the log outlive the call.
+    let loaded = unsafe {
+        let mut attributes: bpf_attr = std::mem::zeroed();
+        let load = &mut attributes.__bindgen_anon_3;
+        (load.prog_type, load.expected_attach_type) = (kind as u32, attach_type);
+        (load.insns, load.insn_cnt) = (instructions.as_ptr() as u64, instructions.len() as u32);
+        load.license = object.license.as_ptr() as u64;
+        if !words.is_empty() {
+            (load.log_level, load.log_buf, load.log_size) =
+                (1, words.as_mut_ptr() as u64, words.len() as u32);
+        }
+        descriptor(bpf_cmd::BPF_PROG_LOAD, &attributes)
+    };
+    log::info!("{}", String::from_utf8_lossy(words.split(|&byte| byte == 0).next().unwrap_or_default()));
+    Ok(loaded?)
+}

@@ -1,0 +1,84 @@
+//! A clock for loops that wait on traced threads. It also passes Ctrl-C on, and enforces `--duration`.
+
+use rustix::process::{Pid, Signal, kill_process};
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use super::launch::{GRACE, shares_ctrl_c};
+
+/// A bit for each signal that we have had.
+static SIGNALS: AtomicU64 = AtomicU64::new(0);
+
+extern "C" fn note_signal(signal: i32) {
+    SIGNALS.fetch_or(1 << signal, Relaxed);
+}
+
+/// These signals then end a wait. The timer also bounds the delay of one that comes just before it.
+fn catch_signals(period: Option<Duration>) {
+    let interval = libc::timeval { tv_sec: 0, tv_usec: period.unwrap_or_default().subsec_micros().into() };
+    // SAFETY: the structs are plain, and the handler only sets a bit.
+    unsafe {
+        for (signal, usual) in
+            [(libc::SIGALRM, libc::SIG_IGN), (libc::SIGINT, libc::SIG_DFL), (libc::SIGTERM, libc::SIG_DFL)]
+        {
+            let sa_sigaction = if period.is_some() { note_signal as *const () as usize } else { usual };
+            libc::sigaction(
+                signal,
+                &libc::sigaction { sa_sigaction, ..std::mem::zeroed() },
+                std::ptr::null_mut(),
+            );
+        }
+        libc::setitimer(
+            libc::ITIMER_REAL,
+            &libc::itimerval { it_interval: interval, it_value: interval },
+            std::ptr::null_mut(),
+        );
+    }
+}
+
+pub struct Ticker {
+    /// The command that we started, until it has ended.
+    pub command: Option<Pid>,
+    deadline: Option<Instant>,
+    pub was_interrupted: bool,
+    pub has_timed_out: bool,
+}
+
+impl Ticker {
+    pub fn start(period: Duration, command: Option<i32>, duration: Option<Duration>) -> Self {
+        catch_signals(Some(period));
+        Self {
+            command: command.and_then(Pid::from_raw),
+            deadline: duration.map(|duration| Instant::now() + duration),
+            was_interrupted: false,
+            has_timed_out: false,
+        }
+    }
+
+    /// Whether it has ticked since the last call.
+    pub fn ticks(&mut self) -> bool {
+        let signals = SIGNALS.swap(0, Relaxed);
+        let send = |signal| self.command.into_iter().for_each(|pid| _ = kill_process(pid, signal));
+        for signal in
+            [Signal::INT, Signal::TERM].into_iter().filter(|signal| signals >> signal.as_raw() & 1 == 1)
+        {
+            self.was_interrupted = true;
+            if signal == Signal::TERM || !shares_ctrl_c() {
+                send(signal);
+            }
+        }
+        if let Some(deadline) = self.deadline.filter(|&deadline| signals != 0 && deadline <= Instant::now()) {
+            send(if self.has_timed_out { Signal::KILL } else { Signal::TERM });
+            (self.has_timed_out, self.deadline) = (true, Some(deadline + GRACE));
+        }
+        signals != 0
+    }
+}
+
+impl Drop for Ticker {
+    fn drop(&mut self) {
+        catch_signals(None);
+    }
+}

@@ -1,0 +1,225 @@
+//! Follows the processes that are timed, to their end.
+
+use anyhow::{Context, Result};
+use foldhash::{HashMap, HashSet};
+use std::{
+    ffi::OsString,
+    io,
+    time::{Duration, Instant},
+};
+
+use super::Session;
+use crate::{
+    image::Mapping,
+    process::{
+        Target,
+        ticker::Ticker,
+        tracee::{ERESTARTNOHAND, Regs, Stop, Tracee, wait},
+    },
+};
+
+const TICK: Duration = Duration::from_millis(20);
+/// New libraries are looked for this often.
+const REFRESH: Duration = Duration::from_millis(200);
+const ARCH_SET_FS: u64 = 0x1002;
+const STARTS_PROGRAMS: [&str; 9] =
+    ["fork", "vfork", "_Fork", "execv", "execl", "posix_spawn", "system", "popen", "daemon"];
+const LOADS_LIBRARIES: [&str; 2] = ["dlopen", "dlmopen"];
+
+/// The chores of each tick.
+struct Upkeep {
+    ticker: Ticker,
+    refreshed: Instant,
+}
+
+impl Upkeep {
+    fn new(command: Option<i32>, duration: Option<Duration>) -> Self {
+        Self { ticker: Ticker::start(TICK, command, duration), refreshed: Instant::now() }
+    }
+
+    fn run(&mut self, session: &mut Session) -> Result<()> {
+        if self.ticker.ticks() {
+            session.drain()?;
+            if self.refreshed.elapsed() >= REFRESH {
+                session.pids().into_iter().try_for_each(|pid| session.refresh(pid))?;
+                self.refreshed = Instant::now();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// It ends early if a second brings more than `max_rate` hits. `ready` is called once the probes are set.
+pub fn follow_processes(
+    session: &mut Session,
+    targets: &[Target],
+    duration: Option<Duration>,
+    max_rate: u64,
+    ready: impl FnOnce(),
+) -> Result<()> {
+    for target in targets {
+        Mapping::list(target.pid)
+            .with_context(|| format!("cannot read the mappings of process {}", target.pid))?;
+        session.refresh(target.pid)?;
+    }
+    session.check_names()?;
+    session.switch_on()?;
+    let (mut upkeep, mut second) = (Upkeep::new(None, duration), (Instant::now(), session.hits()?));
+    ready();
+    while !upkeep.ticker.was_interrupted
+        && !upkeep.ticker.has_timed_out
+        && targets.iter().any(Target::is_running)
+    {
+        std::thread::sleep(TICK);
+        upkeep.run(session)?;
+        if session.hits()? - second.1 > max_rate {
+            session.note(format!("it ended early, because the probes fired more than {max_rate} times in a second and slowed the process: time a larger part, or raise --max-rate"));
+            break;
+        }
+        if second.0.elapsed().as_secs() >= 1 {
+            second = (Instant::now(), session.hits()?);
+        }
+    }
+    Ok(())
+}
+
+/// How closely a process must be traced for its probes to be set before their code runs.
+#[derive(Clone, Copy, PartialEq)]
+enum Hold {
+    /// At each system call, until its libraries are in place.
+    Loading,
+    /// At each system call, because a name may be in a library that it has yet to open.
+    Searching,
+    Children,
+    None,
+}
+
+struct Family {
+    root: Tracee,
+    pids: HashMap<Tracee, u32>,
+    holds: HashMap<u32, Hold>,
+    /// Those that have called exec.
+    programs: HashSet<u32>,
+}
+
+/// Gives the status to exit with. If simdtop is killed, the command goes on.
+pub fn follow_command(session: &mut Session, words: &[OsString], duration: Option<Duration>) -> Result<u8> {
+    let (root, mut start) = Tracee::launch(words, false)?;
+    session.switch_on()?;
+    let mut upkeep = Upkeep::new(Some(root.0), duration);
+    let mut family = Family {
+        root,
+        pids: HashMap::default(),
+        holds: HashMap::from_iter([(root.0 as u32, Hold::Children)]),
+        programs: HashSet::default(),
+    };
+    loop {
+        match wait(-1) {
+            Ok((tracee, Stop::Gone(status))) if tracee == root => {
+                start.check()?;
+                return Ok(if upkeep.ticker.has_timed_out { 0 } else { status });
+            }
+            Ok((tracee, stop)) => match family.on_stop(session, tracee, stop) {
+                Err(error)
+                    if error
+                        .downcast_ref::<io::Error>()
+                        .is_some_and(|error| error.raw_os_error() == Some(libc::ESRCH)) => {}
+                // It has yet to run any code of its own.
+                Err(error) if family.holds.get(&(root.0 as u32)) == Some(&Hold::Loading) => {
+                    root.signal(libc::SIGKILL);
+                    return Err(error);
+                }
+                result => result?,
+            },
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error.into()),
+        }
+        upkeep.run(session)?;
+    }
+}
+
+impl Family {
+    /// Sets the probes of a process whose libraries are in place.
+    fn settle(&mut self, session: &mut Session, pid: u32) -> Result<()> {
+        session.refresh(pid)?;
+        let mentions =
+            |names: &[&str]| session.files(pid).first().is_some_and(|program| program.mentions(names));
+        // musl's loader sets up threads before it opens any library.
+        let is_musl = session.files(pid).iter().any(|file| file.id.path.to_string_lossy().contains("musl"));
+        let may_find = session.missing(Some(pid)).any(|point| point.library.is_some())
+            || session.missing(Some(pid)).next().is_some() && (is_musl || mentions(&LOADS_LIBRARIES));
+        let hold = if may_find {
+            Hold::Searching
+        } else if mentions(&STARTS_PROGRAMS) {
+            Hold::Children
+        } else {
+            Hold::None
+        };
+        if hold == Hold::None && pid == self.root.0 as u32 && self.programs.len() == 1 {
+            session.check_names()?;
+        }
+        self.holds.insert(pid, hold);
+        Ok(())
+    }
+
+    fn on_stop(&mut self, session: &mut Session, tracee: Tracee, stop: Stop) -> Result<()> {
+        if let Stop::Gone(_) = stop {
+            self.pids.remove(&tracee);
+            self.holds.remove(&(tracee.0 as u32));
+            session.forget(tracee.0 as u32);
+            return Ok(());
+        }
+        let pid = *self
+            .pids
+            .entry(tracee)
+            .or_insert_with(|| Target::find(tracee.0 as u32).map_or(tracee.0 as u32, |target| target.pid));
+        let mut signal = 0;
+        match (stop, self.holds.get(&pid).copied()) {
+            (Stop::Exec, _) => {
+                self.programs.insert(pid);
+                self.holds.insert(pid, Hold::Loading);
+                // Without a loader, all of its code is there already.
+                let files: HashSet<_> = Mapping::list(pid)
+                    .unwrap_or_default()
+                    .into_iter()
+                    .filter_map(|mapping| {
+                        mapping.backing.file().filter(|file| file.path.is_absolute()).cloned()
+                    })
+                    .collect();
+                if files.len() == 1 {
+                    self.settle(session, pid)?;
+                }
+            }
+            (_, None) => self.settle(session, pid)?,
+            (Stop::Syscall, Some(hold)) => {
+                let regs = tracee.regs()?;
+                let has_mapped_code = regs.orig_rax == libc::SYS_mmap as u64
+                    && regs.rdx & libc::PROT_EXEC as u64 != 0
+                    && regs.rax as i64 > 0;
+                // glibc's loader sets up the thread once it has mapped every library.
+                let has_loaded = regs.orig_rax == libc::SYS_arch_prctl as u64 && regs.rdi == ARCH_SET_FS;
+                if if hold == Hold::Loading { has_loaded } else { has_mapped_code } {
+                    self.settle(session, pid)?;
+                }
+            }
+            (Stop::Signal(number), _) => {
+                signal = number;
+                // An ignored signal interrupts a call only because we trace it. With a handler, this becomes EINTR again.
+                let regs = tracee.regs()?;
+                if regs.orig_rax as i64 >= 0 && regs.rax as i64 == -i64::from(libc::EINTR) {
+                    tracee.set_regs(&Regs { rax: -ERESTARTNOHAND as u64, ..regs })?;
+                }
+            }
+            _ => {}
+        }
+        Ok(match self.holds.get(&pid) {
+            Some(Hold::None) | None => {
+                self.pids.remove(&tracee);
+                tracee.detach(signal)
+            }
+            _ if stop == Stop::Suspended => tracee.stay_suspended(),
+            Some(Hold::Children) => tracee.resume(signal),
+            _ => tracee.resume_to_syscall(signal),
+        }?)
+    }
+}

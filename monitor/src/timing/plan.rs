@@ -1,0 +1,339 @@
+//! From what the user named to the probes in a process's files.
+
+use anyhow::{Context, Result, bail, ensure};
+use foldhash::{HashMap, HashSet};
+use simdtop_ebpf::timing::Action;
+use std::{cell::OnceCell, collections::BTreeSet, rc::Rc, sync::Arc};
+
+use super::{
+    kernel::USER_PARTS,
+    names,
+    sites::{Code, Spot, WayOut},
+    spec::{Point, Spec, What},
+};
+use crate::{
+    image::{Catalog, ElfAddress, Import},
+    isa::Instruction,
+    probe::{Probe, Trap},
+};
+
+/// One call's tail calls are followed through this many functions.
+const MAX_TAIL_FUNCTIONS: usize = 200;
+const GO_SCHEDULER: [(&str, u8); 4] = [
+    ("runtime.execute", Action::GO_RUNS),
+    ("runtime.park_m", Action::GO_PARKS),
+    ("runtime.goschedImpl", Action::GO_YIELDS),
+    ("runtime.ready", Action::GO_WAKES),
+];
+
+#[derive(Clone, PartialEq)]
+pub struct Part {
+    pub name: String,
+    /// `None` for a span.
+    pub object: Option<Arc<str>>,
+    pub is_from_glob: bool,
+}
+
+/// What holds across all processes.
+pub struct Parts {
+    pub specs: Vec<Spec>,
+    pub follows_tail_calls: bool,
+    pub list: Vec<Part>,
+    pub notes: BTreeSet<String>,
+}
+
+impl Parts {
+    fn number(&mut self, part: Part) -> Result<u16> {
+        let index = self
+            .list
+            .iter()
+            .position(|known| (&known.name, &known.object) == (&part.name, &part.object))
+            .unwrap_or(self.list.len());
+        ensure!(
+            index < USER_PARTS,
+            "more than the limit of {USER_PARTS} functions match: narrow the glob, or name a library as in libx:name*"
+        );
+        self.list.extend((index == self.list.len()).then_some(part));
+        Ok(index as u16)
+    }
+}
+
+/// What one file's names call for.
+#[derive(Default)]
+pub struct Plan {
+    /// A tail call can lead to another file.
+    pub probes: Vec<(Rc<Catalog>, Probe)>,
+    /// The index of a spec, and whether it is its end that was found.
+    pub found: HashSet<(usize, bool)>,
+}
+
+pub fn is_named_by(point: &Point, file: &Catalog) -> bool {
+    point.library.as_ref().is_none_or(|library| library.holds(&file.id.path.to_string_lossy()))
+}
+
+/// A file is read only once it turns out to matter.
+struct Planner<'a> {
+    files: &'a [Rc<Catalog>],
+    bytes: &'a [OnceCell<Vec<u8>>],
+    codes: HashMap<usize, Rc<Code<'a>>>,
+    imports: HashMap<usize, HashMap<u64, Import>>,
+    parts: &'a mut Parts,
+    plan: Plan,
+}
+
+/// `files` are a process's, in the order that the loader searches them.
+pub fn make(files: &[Rc<Catalog>], file: usize, parts: &mut Parts) -> Result<Plan> {
+    let (bytes, specs) = (vec![OnceCell::new(); files.len()], parts.specs.clone());
+    let mut planner = Planner {
+        files,
+        bytes: &bytes,
+        codes: HashMap::default(),
+        imports: HashMap::default(),
+        parts,
+        plan: Plan::default(),
+    };
+    for (index, spec) in specs.iter().enumerate() {
+        let Some(end) = &spec.end else {
+            planner.functions(file, index, &spec.start)?;
+            continue;
+        };
+        let part =
+            planner.parts.number(Part { name: spec.text.clone(), object: None, is_from_glob: false })?;
+        for (point, kind) in [(&spec.start, Action::BEGIN), (end, Action::END)] {
+            for (address, semaphore) in planner.addresses(file, point)? {
+                let spot = planner
+                    .code(file)?
+                    .point(address)
+                    .map_err(anyhow::Error::msg)
+                    .with_context(|| format!("cannot probe {}", point.text))?;
+                planner.add(file, spot, Action { kind, part, ..Action::default() }, semaphore)?;
+                planner.plan.found.insert((index, kind == Action::END));
+            }
+        }
+    }
+    if !planner.plan.probes.is_empty() && planner.code(file)?.binary.is_go {
+        for (name, kind) in GO_SCHEDULER {
+            for found in names::matching(&files[file], name) {
+                if let Ok(spot) = planner.code(file)?.point(found.address) {
+                    planner.add(file, spot, Action { kind, ..Action::default() }, 0)?;
+                }
+            }
+        }
+    }
+    Ok(planner.plan)
+}
+
+impl<'a> Planner<'a> {
+    fn code(&mut self, file: usize) -> Result<Rc<Code<'a>>> {
+        if !self.codes.contains_key(&file) {
+            let read = || {
+                self.files[file].bytes().and_then(|bytes| Code::new(self.bytes[file].get_or_init(|| bytes)))
+            };
+            self.codes.insert(
+                file,
+                Rc::new(
+                    read().with_context(|| format!("cannot read {}", self.files[file].id.path.display()))?,
+                ),
+            );
+        }
+        Ok(self.codes[&file].clone())
+    }
+
+    fn add(&mut self, file: usize, spot: Spot, mut action: Action, semaphore: u64) -> Result<()> {
+        let is_go = self.code(file)?.binary.is_go_code(spot.address);
+        action.flags |= if spot.trap == Trap::Stepped { Action::STEPPED } else { 0 }
+            | if is_go { Action::IN_GO } else { 0 };
+        action.frame_offset += spot.frame_offset;
+        let offset = |address| {
+            self.files[file].offset_of(ElfAddress(address)).map(|offset| offset.0).filter(|_| address != 0)
+        };
+        let probe = Probe {
+            offset: offset(spot.address).context("the code is not in the file")?,
+            cookie: bytemuck::cast(action),
+            semaphore: offset(semaphore).unwrap_or(0),
+        };
+        self.plan.probes.push((self.files[file].clone(), probe));
+        Ok(())
+    }
+
+    /// Each with its semaphore.
+    fn addresses(&mut self, file: usize, point: &Point) -> Result<Vec<(u64, u64)>> {
+        let catalog = &*self.files[file];
+        let usdt = |name: &str| {
+            let is_it =
+                |full: &str| full == name || full.split_once(':').is_some_and(|(_, short)| short == name);
+            catalog
+                .usdt_probes()
+                .into_iter()
+                .filter(|(full, ..)| is_it(full))
+                .map(|(_, address, semaphore)| (address.0, semaphore.0))
+                .collect::<Vec<_>>()
+        };
+        let addresses = match &point.what {
+            // `provider:name` reads like `library:function`.
+            What::Function(..) if !is_named_by(point, catalog) => return Ok(usdt(&point.text)),
+            _ if !is_named_by(point, catalog) => Vec::new(),
+            What::Usdt(name) => return Ok(usdt(name)),
+            What::Function(name, offset) => match names::matching(catalog, name) {
+                found if found.is_empty() => return Ok(usdt(&point.text)),
+                found => found
+                    .iter()
+                    .filter(|found| !found.is_ifunc)
+                    .map(|found| found.address.wrapping_add(*offset))
+                    .collect(),
+            },
+            What::Address(address) => {
+                Vec::from_iter((file == 0 || point.library.is_some()).then_some(*address))
+            }
+            What::Line(source, line) => {
+                let mut first_in_function = std::collections::BTreeMap::new();
+                for ElfAddress(address) in catalog.line_addresses(source, *line) {
+                    let first = self
+                        .code(file)?
+                        .start_of(address)
+                        .map(|start| first_in_function.entry(start).or_insert(address));
+                    first.into_iter().for_each(|first| *first = address.min(*first));
+                }
+                first_in_function.into_values().collect()
+            }
+        };
+        Ok(addresses.into_iter().map(|address| (address, 0)).collect())
+    }
+
+    fn functions(&mut self, file: usize, spec: usize, point: &Point) -> Result<()> {
+        let (found, is_from_glob) = match &point.what {
+            _ if !is_named_by(point, &self.files[file]) => return Ok(()),
+            What::Function(pattern, _) => {
+                (names::matching(&self.files[file], pattern), names::is_glob(pattern))
+            }
+            &What::Address(address) if file == 0 || point.library.is_some() => {
+                ensure!(
+                    self.code(file)?.start_of(address) == Some(address),
+                    "no function of {} starts at {address:x}: give the address that objdump shows",
+                    self.files[file].id.path.display()
+                );
+                (vec![names::Found { name: format!("sub_{address:x}"), address, is_ifunc: false }], false)
+            }
+            _ => return Ok(()),
+        };
+        for names::Found { name, address, is_ifunc } in found {
+            let code = self.code(file)?;
+            if code.binary.section_of(address).is_none() {
+                continue;
+            }
+            let object = Some(self.files[file].id.path.to_string_lossy().into());
+            let (part, mut is_probed) =
+                (self.parts.number(Part { name: name.clone(), object, is_from_glob })?, false);
+            for entry in if is_ifunc { code.choices(address) } else { vec![address] } {
+                is_probed |= self.function(file, entry, part, &name)?;
+            }
+            let why = if is_ifunc {
+                "its resolver's choices cannot be found"
+            } else {
+                "no instruction that runs once a call is safe to probe, and its file has no direct call of it"
+            };
+            match (is_probed, is_from_glob) {
+                (true, _) => drop(self.plan.found.insert((spec, false))),
+                (false, true) => drop(self.parts.notes.insert(format!("{name} is not timed: {why}"))),
+                (false, false) => bail!("cannot time {name}: {why}. Time its caller, or a span"),
+            }
+        }
+        Ok(())
+    }
+
+    /// False where it has no place for an entry probe.
+    fn function(&mut self, file: usize, address: u64, part: u16, name: &str) -> Result<bool> {
+        let code = self.code(file)?;
+        let own = code.entry(address);
+        let at_caller = |call: &Instruction| {
+            Some((
+                Spot { frame_offset: if call.is_call_near() { -8 } else { 0 }, ..Spot::on(call)? },
+                if call.is_call_near() { Action::AT_CALL } else { 0 },
+            ))
+        };
+        let entries: Vec<_> = own.map_or_else(
+            || code.callers(address).iter().filter_map(at_caller).collect(),
+            |spot| vec![(spot, 0)],
+        );
+        if entries.is_empty() {
+            return Ok(false);
+        }
+        if own.is_none() {
+            self.parts.notes.insert(format!("{name} starts with a loop or with code that is unsafe to probe, so only direct calls from its own file are timed"));
+        }
+        let reenters = if self.exits(file, address, name)? { Action::REENTERS } else { 0 };
+        for (spot, flags) in entries {
+            self.add(
+                file,
+                spot,
+                Action { kind: Action::ENTER, flags: flags | reenters, part, frame_offset: 0 },
+                0,
+            )?;
+        }
+        Ok(true)
+    }
+
+    /// The functions that a slot of the GOT can lead to.
+    fn imported(&mut self, file: usize, slot: u64) -> Result<Vec<(usize, u64)>> {
+        let (file, exports) =
+            match self.imports.entry(file).or_insert_with(|| self.files[file].imports()).get(&slot) {
+                Some(Import::ChosenBy(resolver)) => (file, vec![(*resolver, true)]),
+                Some(Import::Named(name)) => self
+                    .files
+                    .iter()
+                    .map(|other| other.exports(name))
+                    .enumerate()
+                    .find(|(_, exports)| !exports.is_empty())
+                    .unwrap_or_default(),
+                None => return Ok(Vec::new()),
+            };
+        let mut targets = Vec::new();
+        for (ElfAddress(address), is_ifunc) in exports {
+            targets.extend(
+                if is_ifunc { self.code(file)?.choices(address) } else { vec![address] }
+                    .into_iter()
+                    .map(|address| (file, address)),
+            );
+        }
+        Ok(targets)
+    }
+
+    /// Probes every return that can end a call. Gives whether tail calls can lead back to its start.
+    fn exits(&mut self, home: usize, start: u64, name: &str) -> Result<bool> {
+        let (mut pending, mut seen, mut reenters) =
+            (vec![(home, start)], HashSet::from_iter([(home, self.code(home)?.start_of(start))]), false);
+        while let Some((file, address)) = pending.pop() {
+            for way_out in self.code(file)?.ways_out(address).unwrap_or_default() {
+                let (instruction, mut targets) = match way_out {
+                    WayOut::Returns(instruction) | WayOut::Leaves(instruction) => (instruction, Vec::new()),
+                    WayOut::Jumps(instruction, target) => (instruction, vec![(file, target)]),
+                    WayOut::Imports(instruction, slot) => (instruction, self.imported(file, slot)?),
+                };
+                let is_jump = instruction.mnemonic() == crate::isa::Mnemonic::Jmp;
+                // A conditional jump cannot end a call, and a jump to a function's cold part does not.
+                let follows = seen.len() < MAX_TAIL_FUNCTIONS && self.parts.follows_tail_calls || !is_jump;
+                let mut ends_here = targets.is_empty();
+                for (file, target) in targets.drain(..) {
+                    let function = self.code(file)?.start_of(target);
+                    reenters |= (file, target) == (home, start);
+                    ends_here |= is_jump && (function.is_none() || !follows);
+                    pending.extend(
+                        (follows && function.is_some() && seen.insert((file, function)))
+                            .then_some((file, target)),
+                    );
+                }
+                if ends_here && is_jump && self.parts.follows_tail_calls {
+                    self.parts.notes.insert(format!(
+                        "{name} has a tail call that cannot be followed, and such a call ends at the jump"
+                    ));
+                }
+                if let Some(spot) =
+                    Spot::on(&instruction).filter(|_| ends_here && crate::isa::stops(&instruction))
+                {
+                    self.add(file, spot, Action { kind: Action::RETURN, ..Action::default() }, 0)?;
+                }
+            }
+        }
+        Ok(reenters)
+    }
+}

@@ -1,0 +1,256 @@
+//! Keeps the probes of each process in step with the files that it maps.
+
+use anyhow::{Result, anyhow, ensure};
+use foldhash::{HashMap, HashSet};
+use simdtop_ebpf::timing::{Action, Call};
+use std::{io, os::fd::OwnedFd, rc::Rc, sync::Arc};
+
+use super::{
+    Spec,
+    kernel::Kernel,
+    names,
+    plan::{self, Parts, Plan, is_named_by},
+    report::{self, Timing},
+    spec::{Point, What},
+};
+use crate::{
+    image::{Catalog, FileId, Mapping},
+    probe::{Closer, MAX_SINGLE_PROBES, Probe},
+};
+
+const SLOWEST_KEPT: usize = 5;
+
+/// Takes every call, with its part's name.
+pub type Trace<'a> = Box<dyn FnMut(&str, &Call) -> io::Result<()> + 'a>;
+
+#[derive(Default)]
+struct Process {
+    /// What it maps now: the program first.
+    files: Vec<Rc<Catalog>>,
+    /// Probes outlast an exec.
+    planned: HashSet<Arc<FileId>>,
+    probes: HashSet<(Arc<FileId>, Probe)>,
+    links: Vec<OwnedFd>,
+}
+
+pub struct Session<'a> {
+    kernel: Kernel,
+    parts: Parts,
+    catalogs: HashMap<Arc<FileId>, Option<Rc<Catalog>>>,
+    plans: HashMap<Arc<FileId>, Plan>,
+    processes: HashMap<u32, Process>,
+    /// Of each part, the slowest first.
+    slowest: Vec<Vec<Call>>,
+    trace: Option<Trace<'a>>,
+    closer: Closer,
+}
+
+/// At one place a span ends before the next begins, and a function is entered before it returns.
+fn rank(probe: &Probe) -> (u64, u8, u16) {
+    let action: Action = bytemuck::cast(probe.cookie);
+    (probe.offset, [2, 3, 1, 0].get(usize::from(action.kind)).copied().unwrap_or(4), action.part)
+}
+
+impl<'a> Session<'a> {
+    pub fn start(specs: Vec<Spec>, follows_tail_calls: bool, trace: Option<Trace<'a>>) -> Result<Self> {
+        let (mut kernel, mut closer) = (Kernel::load()?, Closer::default());
+        kernel.calibrate(&mut closer)?;
+        let parts = Parts { specs, follows_tail_calls, list: Vec::new(), notes: Default::default() };
+        Ok(Self {
+            kernel,
+            parts,
+            closer,
+            trace,
+            catalogs: HashMap::default(),
+            plans: HashMap::default(),
+            processes: HashMap::default(),
+            slowest: Vec::new(),
+        })
+    }
+
+    pub(super) fn switch_on(&mut self) -> Result<()> {
+        self.kernel.switch(true)
+    }
+
+    pub(super) fn hits(&self) -> Result<u64> {
+        self.kernel.total(|cpu| cpu.hits)
+    }
+
+    pub(super) fn note(&mut self, note: String) {
+        self.parts.notes.insert(note);
+    }
+
+    pub(super) fn pids(&self) -> Vec<u32> {
+        self.processes.keys().copied().collect()
+    }
+
+    pub(super) fn files(&self, pid: u32) -> &[Rc<Catalog>] {
+        self.processes.get(&pid).map_or(&[], |process| &process.files)
+    }
+
+    pub(super) fn forget(&mut self, pid: u32) {
+        self.closer.close(self.processes.remove(&pid).into_iter().flat_map(|process| process.links));
+    }
+
+    fn list_files(&mut self, pid: u32, mappings: &[Mapping]) -> Vec<Rc<Catalog>> {
+        let mut files: Vec<Rc<Catalog>> = Vec::new();
+        // Libraries are mapped downwards, so this is the order that they were loaded in.
+        for (mapping, id) in
+            mappings.iter().rev().filter_map(|mapping| Some((mapping, mapping.backing.file()?)))
+        {
+            let note =
+                |error| self.parts.notes.insert(format!("{} was not searched: {error:#}", id.path.display()));
+            let catalog = self
+                .catalogs
+                .entry(id.clone())
+                .or_insert_with(|| Catalog::open(pid, mapping)?.map(Rc::new).map_err(note).ok());
+            let is_new = files.iter().all(|file| file.id != *id);
+            files.extend(catalog.clone().filter(|_| is_new));
+        }
+        let program = std::fs::metadata(format!("/proc/{pid}/exe"))
+            .map(|program| std::os::unix::fs::MetadataExt::ino(&program))
+            .ok();
+        files.sort_by_key(|file| Some(file.id.inode) != program);
+        files
+    }
+
+    /// Sets the probes that a process's new files call for.
+    pub(super) fn refresh(&mut self, pid: u32) -> Result<()> {
+        let mappings = Mapping::list(pid).unwrap_or_default();
+        if mappings.is_empty() {
+            self.forget(pid);
+            return Ok(());
+        }
+        let files = self.list_files(pid, &mappings);
+        let (process, mut new) =
+            (self.processes.entry(pid).or_default(), HashMap::<_, (_, Vec<_>)>::default());
+        for (index, file) in
+            files.iter().enumerate().filter(|(_, file)| process.planned.insert(file.id.clone()))
+        {
+            if !self.plans.contains_key(&file.id) {
+                self.plans.insert(file.id.clone(), plan::make(&files, index, &mut self.parts)?);
+            }
+            for (file, probe) in self.plans[&file.id]
+                .probes
+                .iter()
+                .filter(|(file, probe)| process.probes.insert((file.id.clone(), *probe)))
+            {
+                new.entry(file.id.clone()).or_insert_with(|| (file.clone(), Vec::new())).1.push(*probe);
+            }
+        }
+        process.files = files;
+        ensure!(
+            self.kernel.prober.is_multi || process.probes.len() <= MAX_SINGLE_PROBES,
+            "that takes {} probes, and the limit is {MAX_SINGLE_PROBES} on a kernel without multi-uprobe links (Linux 6.10): time fewer parts, or add --no-tail-calls",
+            process.probes.len()
+        );
+        for (file, mut probes) in new.into_values() {
+            probes.sort_by_key(rank);
+            for shared in probes.chunk_by_mut(|a, b| a.offset == b.offset) {
+                // The last to run pays for the trap, so that the others read the same clock.
+                let free = bytemuck::cast::<_, u64>(Action { flags: Action::FREE, ..Action::default() });
+                shared.reverse();
+                shared[1..].iter_mut().for_each(|probe| probe.cookie |= free);
+            }
+            let (links, refused) = self.kernel.prober.attach(pid, &file.handle, &probes)?;
+            process.links.extend(links);
+            ensure!(
+                refused.is_empty(),
+                "the kernel refused a probe at offset {:x} of {}",
+                refused[0].offset,
+                file.id.path.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// The points that no file has had: of one process, or of any.
+    pub(super) fn missing(&self, pid: Option<u32>) -> impl Iterator<Item = &Point> {
+        let is_found = move |key| {
+            self.plans.iter().any(|(id, plan)| {
+                plan.found.contains(&key)
+                    && pid.is_none_or(|pid| self.files(pid).iter().any(|file| file.id == *id))
+            })
+        };
+        let points = self.parts.specs.iter().enumerate().flat_map(|(index, spec)| {
+            [((index, false), Some(&spec.start)), ((index, true), spec.end.as_ref())]
+        });
+        points.filter_map(move |(key, point)| point.filter(|_| !is_found(key)))
+    }
+
+    /// Fails with the likeliest reason if a point has not been found.
+    pub fn check_names(&self) -> Result<()> {
+        let Some(point) = self.missing(None).next() else { return Ok(()) };
+        let all = || self.catalogs.values().flatten().map(|file| &**file);
+        let (files, text) = (|| all().filter(|file| is_named_by(point, file)), &point.text);
+        let listed = |mut names: Vec<String>| {
+            names.sort();
+            names.dedup();
+            if names.is_empty() { "none".into() } else { names.join(", ") }
+        };
+        Err(match &point.what {
+            _ if files().next().is_none() => anyhow!(
+                "the library of {text} is not loaded. These are: {}",
+                listed(
+                    all()
+                        .filter_map(|file| Some(file.id.path.file_name()?.to_string_lossy().into()))
+                        .collect()
+                )
+            ),
+            What::Function(name, _) if files().any(|file| file.has_inlined(names::last_word(name))) => {
+                anyhow!(
+                    "{text} was inlined, and has no code of its own: time a span of its caller's source lines, such as file.c:10..20"
+                )
+            }
+            What::Function(name, _) => match &names::nearest(files(), name)[..] {
+                [] => anyhow!(
+                    "there is no function {text}. It may be inlined, or its file stripped: `simdtop profile` names such functions as sub_ADDRESS, and that works here"
+                ),
+                near => anyhow!("there is no function {text}. The nearest are: {}", near.join(", ")),
+            },
+            What::Line(..) => {
+                anyhow!("no code is known for {text}: choose a line with a statement, and build with -g")
+            }
+            What::Usdt(_) => anyhow!(
+                "there is no USDT probe {text}. There are: {}",
+                listed(files().flat_map(Catalog::usdt_probes).map(|(name, ..)| name).collect())
+            ),
+            What::Address(_) => anyhow!("there is no code at {text}"),
+        })
+    }
+
+    pub(super) fn drain(&mut self) -> Result<()> {
+        self.slowest.resize(self.parts.list.len(), Vec::new());
+        let (mut written, mut changed) = (Ok(()), HashSet::default());
+        self.kernel.drain(|call| {
+            let Some((part, slowest)) =
+                self.parts.list.get(call.part as usize).zip(self.slowest.get_mut(call.part as usize))
+            else {
+                return;
+            };
+            if let Some(trace) = self.trace.as_mut().filter(|_| written.is_ok()) {
+                written = trace(&part.name, call);
+            }
+            let place = slowest.partition_point(|other| other.times.wall >= call.times.wall);
+            if place < SLOWEST_KEPT {
+                slowest.insert(place, *call);
+                slowest.truncate(SLOWEST_KEPT);
+                changed.insert(call.part as usize);
+            }
+        });
+        for part in changed.into_iter().filter(|_| self.trace.is_none()) {
+            self.kernel.set_threshold(
+                part,
+                self.slowest[part].get(SLOWEST_KEPT - 1).map_or(0, |call| call.times.wall + 1),
+            )?;
+        }
+        Ok(written?)
+    }
+
+    pub fn finish(&mut self) -> Result<Timing> {
+        self.kernel.switch(false)?;
+        self.pids().into_iter().for_each(|pid| self.forget(pid));
+        self.drain()?;
+        report::make(&self.kernel, &self.parts, &self.slowest)
+    }
+}

@@ -1,0 +1,82 @@
+//! `simdtop trap -p`, for the widest code that this CPU runs.
+
+use ratatui::text::Line;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::lists::Item;
+use crate::{
+    host::cpu::widest,
+    isa::{Syntax, Width},
+    output::{catches::Catches, words::printable},
+    process::Target,
+    trap::{Catch, Kind, News, Wanted, is_runtime, watch},
+};
+
+#[derive(Default)]
+struct Report {
+    status: Vec<String>,
+    catches: Catches,
+    /// The text of the program's own sites, and then of the C library's.
+    sites: [Vec<u8>; 2],
+}
+
+/// The probes go when this is dropped.
+pub struct Trapping(Arc<Mutex<Report>>);
+
+impl Trapping {
+    pub fn start(pid: u32, syntax: Syntax) -> Self {
+        let class = if widest() >= Width::V512 { "v512+" } else { "v256+" };
+        let report = Arc::new(Mutex::new(Report {
+            status: vec![format!("Setting probes for {class}…")],
+            ..Report::default()
+        }));
+        let shared = Arc::downgrade(&report);
+        let update = move |change: &dyn Fn(&mut Report)| {
+            shared
+                .upgrade()
+                .map(|report| change(&mut report.lock().unwrap_or_else(PoisonError::into_inner)))
+                .is_some()
+        };
+        let run = move || {
+            let add = |report: &mut Report, catch: &Catch| {
+                let text =
+                    &mut report.sites[usize::from(catch.site.object.as_deref().is_some_and(is_runtime))];
+                _ = report.catches.write(text, catch);
+            };
+            let take = |news| match news {
+                News::Armed(coverage) => Ok(update(&|report| {
+                    report.status = coverage.iter().rev().map(|line| format!("{class}: {line}")).collect()
+                })),
+                News::Caught(catches) => {
+                    Ok(update(&|report| catches.iter().for_each(|catch| add(report, catch))))
+                }
+            };
+            let result = Target::find(pid).and_then(|target| {
+                let kind = Kind::Class(class.parse().map_err(anyhow::Error::msg)?);
+                watch(&[target], &Wanted { kind, only: Vec::new(), exclude: Vec::new() }, syntax, take)
+            });
+            update(&|report| {
+                report.status = vec![result.as_ref().map_or_else(
+                    |error| format!("No trap: {error:#}"),
+                    |()| "The process has exited.".into(),
+                )]
+            });
+        };
+        if let Err(error) = std::thread::Builder::new().name("simdtop-trap".into()).spawn(run) {
+            report.lock().unwrap_or_else(PoisonError::into_inner).status = vec![format!("No trap: {error}")];
+        }
+        Self(report)
+    }
+
+    pub fn items(&self) -> Vec<Item> {
+        let report = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let sites = String::from_utf8_lossy(&report.sites.concat()).into_owned();
+        let lines = report
+            .status
+            .iter()
+            .map(String::as_str)
+            .chain(sites.lines())
+            .chain(sites.is_empty().then_some("None has run yet."));
+        lines.map(|line| Item { line: Line::raw(printable(line).into_owned()), target: None }).collect()
+    }
+}

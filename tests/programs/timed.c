@@ -1,0 +1,91 @@
+// Functions whose time is known. The first argument names a case; with a second it first waits for a line.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <setjmp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/sdt.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define KEPT __attribute__((noipa))
+
+static inline long now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+KEPT void burn(long microseconds) {
+    for (long end = now() + microseconds * 1000; now() < end;) {}
+}
+
+// A tail call into the C library.
+KEPT void nap(void) { usleep(2000); }
+
+KEPT void inner(void) { burn(1000); }
+
+KEPT void outer(void) { burn(500), inner(), nap(), inner(); }
+
+KEPT int descend(int levels) {
+    burn(100);
+    return levels ? descend(levels - 1) * 3 + levels : 1;
+}
+
+static jmp_buf escape;
+
+KEPT void leaps(int round) {
+    burn(100);
+    if (round % 4 == 0) longjmp(escape, 1);
+}
+
+KEPT void wanders(void) {
+    for (int cpu = 0; cpu < 2; cpu++) {
+        cpu_set_t set;
+        CPU_ZERO(&set);
+        CPU_SET(cpu, &set);
+        sched_setaffinity(0, sizeof set, &set);
+        burn(500);
+    }
+}
+
+KEPT void marked(void) {
+    burn(300);
+    STAP_PROBE(shop, opens);
+    burn(1000);  // from here
+    STAP_PROBE(shop, closes);
+    burn(300);  // to here
+    __asm__ volatile("");
+}
+
+// Its first instruction is the head of its loop.
+void loops(long rounds);
+__asm__(".globl loops; .type loops,@function; loops: dec %rdi; jnz loops; ret; .size loops,.-loops");
+
+static void *wander(void *unused) {
+    for (int i = 0; i < 25; i++) wanders();
+    return unused;
+}
+
+int main(int count, char **words) {
+    static char text[100];
+    pthread_t thread;
+    if (count > 2) puts("ready"), fflush(stdout), getchar();
+#define CASE(name, times) for (volatile int i = 0; count > 1 && i < (times) && !strcmp(words[1], name); i++)
+    CASE("tree", 50) outer();
+    CASE("short", 20000) burn(10);
+    CASE("tiny", 1000) burn(0);
+    CASE("endless", 2000000000) burn(0);
+    CASE("long", 20) burn(20000);
+    CASE("descend", 10) descend(99);
+    CASE("leaps", 100) if (!setjmp(escape)) leaps(i);
+    CASE("threads", 1) pthread_create(&thread, NULL, wander, NULL), wander(NULL), pthread_join(thread, NULL);
+    CASE("forks", 4) if (fork() ? wait(NULL) < 0 : (inner(), 1)) _exit(0);
+    CASE("marked", 50) marked();
+    CASE("loops", 50) loops(1000000);
+    CASE("ifunc", 1000) text[99] = !!memrchr(text, 1, i % 99);
+    return 3;
+}
