@@ -96,7 +96,8 @@ pub fn run(sh: &Shell, filter: Option<&str>) -> Result<()> {
     sh.remove_path(&folder)?;
 
     let mut failed = Vec::new();
-    for guest in guests {
+    let (mut guests, mut may_retry) = (std::collections::VecDeque::from(guests), true);
+    while let Some(guest) = guests.pop_front() {
         let (kernel, log) = (kernel(sh, guest.kernel)?, folder.join(format!("{}.log", guest.name)));
         let initramfs = initramfs(sh, &folder, guest.name == "systemd")?;
         let options = format!("{KERNEL_OPTIONS} {} suite={}", guest.options, guest.suite);
@@ -115,6 +116,11 @@ pub fn run(sh: &Shell, filter: Option<&str>) -> Result<()> {
         }
         let log = String::from_utf8_lossy(&sh.read_binary_file(log)?).into_owned();
         print!("{log}");
+        // QEMU's threads can run a stale copy of code that the kernel is patching.
+        if log.contains("Oops: int3") && std::mem::take(&mut may_retry) {
+            guests.push_front(guest);
+            continue;
+        }
         let kernel_trouble =
             ["BUG:", "WARNING: CPU", "rcu_sched self-detected", "Oops"].iter().any(|sign| log.contains(sign));
         if kernel_trouble || !log.contains("guest verdict: passed") {

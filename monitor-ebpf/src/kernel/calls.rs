@@ -16,7 +16,7 @@ use simdtop_ebpf::timing::{Action, Call, Control, MAX_DEPTH, MAX_PARTS, Node, Ti
 use crate::{
     rings,
     task::{Thread, now_ns},
-    waits::{BLOCKED, Frame, OWNERS, Owner, QUEUED, RUNNING, RUNS, owner, this_cpu},
+    waits::{BLOCKED, Frame, Hit, OWNERS, Owner, QUEUED, RUNNING, RUNS, owner, this_cpu},
 };
 
 const CALL_LENGTH: u64 = 5;
@@ -63,20 +63,6 @@ fn lose_call() {
     }
 }
 
-struct Hit {
-    action: Action,
-    now_ns: u64,
-    clocks: Times,
-    /// A goroutine's stack moves, so places on it count from its top. Zero for a thread.
-    top: u64,
-    goroutine: u64,
-    place: u64,
-    return_address: u64,
-    /// The node of the innermost open part, and of this part if it is open already.
-    parent: u64,
-    outer: u64,
-}
-
 #[uprobe]
 pub fn on_timed(ctx: ProbeContext) -> u32 {
     let _ = timed(&ctx);
@@ -121,7 +107,7 @@ fn timed(ctx: &ProbeContext) -> Option<()> {
     }
     let (goroutine, top) = if has(Action::IN_GO) { (r14, user_word(r14 + 8) ^ 1 << 63) } else { (0, 0) };
     let slot = sp.wrapping_add_signed(action.frame_offset.into());
-    let mut hit = Hit {
+    owner.hit = Hit {
         action,
         now_ns,
         clocks,
@@ -134,15 +120,14 @@ fn timed(ctx: &ProbeContext) -> Option<()> {
     };
     for index in (0..MAX_DEPTH).rev() {
         if (index as u64) < core::hint::black_box(owner.depth) {
-            visit(&mut owner.frames[index], &mut hit);
+            visit(&mut owner.frames[index], &mut owner.hit);
             if owner.frames[index].node == 0 && owner.depth == index as u64 + 1 {
                 owner.depth = index as u64;
             }
-            // The verifier would otherwise follow every combination of what is known of these.
-            core::hint::black_box(&mut hit);
         }
     }
-    if opens && open(owner, &hit).is_none() {
+    let kind = core::hint::black_box(&owner.hit).action.kind;
+    if (kind == Action::ENTER || kind == Action::BEGIN) && open(owner).is_none() {
         lose_call();
     }
     Some(())
@@ -177,7 +162,8 @@ fn visit(frame: &mut Frame, hit: &mut Hit) {
 }
 
 #[inline(always)]
-fn open(owner: &mut Owner, hit: &Hit) -> Option<()> {
+fn open(owner: &mut Owner) -> Option<()> {
+    let hit = &owner.hit;
     let part = u64::from(hit.action.part);
     let key = if hit.outer != 0 {
         hit.outer

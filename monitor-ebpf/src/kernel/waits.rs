@@ -5,7 +5,7 @@ use aya_ebpf::{
     maps::{LruHashMap, PerCpuArray},
     programs::{BtfTracePointContext, RawTracePointContext},
 };
-use simdtop_ebpf::timing::{MAX_DEPTH, Times, TimingCpu};
+use simdtop_ebpf::timing::{Action, MAX_DEPTH, Times, TimingCpu};
 
 use crate::task::{Thread, now_ns};
 
@@ -25,6 +25,22 @@ pub struct Frame {
     pub start: Times,
 }
 
+/// The probe that is being handled.
+#[repr(C)]
+pub struct Hit {
+    pub action: Action,
+    pub now_ns: u64,
+    pub clocks: Times,
+    /// A goroutine's stack moves, so places on it count from its top. Zero for a thread.
+    pub top: u64,
+    pub goroutine: u64,
+    pub place: u64,
+    pub return_address: u64,
+    /// The node of the innermost open part, and of this part if it is open already.
+    pub parent: u64,
+    pub outer: u64,
+}
+
 /// Whatever owns a stack: a thread, or a goroutine.
 #[repr(C)]
 pub struct Owner {
@@ -32,6 +48,8 @@ pub struct Owner {
     pub since_ns: u64,
     /// `wall` is the probes' cost.
     pub spent: Times,
+    /// On the stack, the verifier would follow every combination of what is known of it.
+    pub hit: Hit,
     pub depth: u64,
     pub frames: [Frame; MAX_DEPTH],
 }

@@ -15,7 +15,8 @@ fn many_sites(count: usize) -> String {
     .cfi_startproc
     .rept 100
     vpaddd %ymm0, %ymm0, %ymm0; jc 1f
-1:  .endr
+1:
+    .endr
     ret
     .cfi_endproc
     .endr
@@ -56,7 +57,7 @@ int main(int count, char **words) {
     clock_gettime(CLOCK_MONOTONIC, &start);
     for (long i = 0; i < calls; i++) chain(rounds);
     clock_gettime(CLOCK_MONOTONIC, &end);
-    printf("%f\n", ((end.tv_sec - start.tv_sec) * 1e9 + end.tv_nsec - start.tv_nsec) / calls);
+    printf("%f", ((end.tv_sec - start.tv_sec) * 1e9 + end.tv_nsec - start.tv_nsec) / calls), puts("");
 }"#;
 
 pub fn time(results: &mut Results) -> Result<()> {
@@ -97,7 +98,7 @@ pub fn time(results: &mut Results) -> Result<()> {
     let scripts = [
         "./chain 10800",
         "$simdtop time -o out chain -- ./chain 10800",
-        &format!("bpftrace -e '{program}' -c './chain 10800'"),
+        &format!("bpftrace --unsafe -e '{program}' -c './chain 10800'"),
     ];
     let rounds = (0..7)
         .map(|_| scripts.iter().map(|script| call_ns(script)).collect())
