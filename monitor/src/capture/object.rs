@@ -44,7 +44,13 @@ pub fn ring_count(cpu_count: usize) -> usize {
 /// Adds the likely cause and the remedy to a refusal by the kernel.
 pub fn refused(error: anyhow::Error) -> anyhow::Error {
     log::info!("{error:?}");
-    anyhow::anyhow!("{error}: {}. {}", error.root_cause(), host::access::explain_refusal())
+    let remedy =
+        match error.root_cause().downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error) {
+            Some(libc::EMFILE) => "Raise the limit on open files (ulimit -Hn)".into(),
+            Some(libc::ENOMEM) => "Raise the limit on memory (ulimit -v, or the cgroup's)".into(),
+            _ => host::access::explain_refusal(),
+        };
+    anyhow::anyhow!("{error}: {}. {remedy}", error.root_cause())
 }
 
 /// The maps. Programs are loaded one by one, as they are needed.

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use std::{
     fs::File,
     io::{self, BufWriter, Read, Write},
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -12,6 +12,7 @@ use crate::{
     capture::{Counters, MAX_RATE_HZ},
     host::cpu::{CpuSet, native},
     isa::{Class, Cpu},
+    output::warn,
     pipeline::{LIVE_RATE_HZ, Options, Selection},
     process::{Cgroups, Target, find_user},
 };
@@ -98,10 +99,6 @@ pub fn class(text: &str) -> Result<Class> {
     }
 }
 
-pub fn warn(text: &str) {
-    let _ = writeln!(io::stderr(), "simdtop: {}", crate::output::words::printable(text));
-}
-
 /// A program can be told of fewer features than this CPU has, but not of more.
 pub fn warn_of_missing_features(cpu: &Cpu) {
     // Hypervisors and kernels hide these, and nothing is chosen by them.
@@ -110,7 +107,10 @@ pub fn warn_of_missing_features(cpu: &Cpu) {
     if let Some(missing) =
         native().map(|own| cpu.features - own.features - minor).filter(|missing| !missing.is_empty())
     {
-        warn(&format!("this CPU lacks {missing}, so the program may choose other code than on {}", cpu.name));
+        warn(format_args!(
+            "this CPU lacks {missing}, so the program may choose other code than on {}",
+            cpu.name
+        ));
     }
 }
 
@@ -183,6 +183,7 @@ impl Watch {
 /// Keeps what a file holds until there is something to put in its place.
 struct Replacing {
     file: File,
+    path: PathBuf,
     has_begun: bool,
 }
 
@@ -197,7 +198,10 @@ impl Replacing {
 
 impl Write for Replacing {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.begin()?.write(bytes)
+        let written = self.begin()?.write(bytes);
+        written.map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot write {}: {error}", self.path.display()))
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -217,19 +221,37 @@ pub enum Format {
     Csv,
 }
 
-/// The endings that suit output with a JSON value on each line.
-pub const JSON_LINES: &[&str] = &[".json", ".jsonl"];
-
 impl Format {
     /// A flag decides; without one, the ending of the name given to `-o` does.
-    pub fn choose(json: bool, csv: bool, output: Option<&Path>, json_endings: &[&str]) -> Self {
-        if json || !csv && json_endings.iter().any(|ending| ends_with(output, ending)) {
+    pub fn choose(json: bool, csv: bool, output: Option<&Path>) -> Self {
+        if json || !csv && [".json", ".jsonl"].iter().any(|ending| ends_with(output, ending)) {
             Self::Json
         } else if csv || ends_with(output, ".csv") {
             Self::Csv
         } else {
             Self::Text
         }
+    }
+}
+
+/// Where a report goes, for the commands that have text and JSON.
+#[derive(clap::Args)]
+pub struct Destination {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write to this file; .json chooses the format [default: stdout, or stderr with a command]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+impl Destination {
+    pub fn is_json(&self) -> bool {
+        Format::choose(self.json, false, self.output.as_deref()) == Format::Json
+    }
+
+    pub fn open(&self, launches: bool) -> Result<BufWriter<Box<dyn Write>>> {
+        open_report(self.output.as_deref(), launches)
     }
 }
 
@@ -241,6 +263,7 @@ pub fn open_report(path: Option<&Path>, launches: bool) -> Result<BufWriter<Box<
             let file = File::options().write(true).create(true).truncate(false).open(path);
             Box::new(Replacing {
                 file: file.with_context(|| format!("cannot write {}", path.display()))?,
+                path: path.into(),
                 has_begun: false,
             })
         }

@@ -7,7 +7,7 @@ use std::{
     process::ExitCode,
 };
 
-use super::common::{ends_with, open_report, read_text};
+use super::common::{Destination, read_text};
 use crate::{
     explain::explain,
     host::cpu::native,
@@ -26,12 +26,8 @@ pub struct Arguments {
     /// The bytes are 32-bit code, where the log does not say
     #[arg(long = "32")]
     bits_32: bool,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    /// Write to this file instead of stdout
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
 }
 
 pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
@@ -56,8 +52,8 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         "that is a binary: paste the crash message, and name the binary with --file"
     );
     let explanation = explain(&text, arguments.file.as_deref(), arguments.bits_32, native().as_ref())?;
-    let mut out = open_report(arguments.output.as_deref(), false)?;
-    if arguments.json || ends_with(arguments.output.as_deref(), ".json") {
+    let mut out = arguments.destination.open(false)?;
+    if arguments.destination.is_json() {
         write_line(&mut out, &explanation)
     } else {
         write_explanation(&mut out, &explanation)

@@ -4,7 +4,7 @@ use anyhow::Result;
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use super::{
-    common::{Format, JSON_LINES, open_report},
+    common::{Format, open_report},
     past::Past,
 };
 use crate::output::export;
@@ -28,7 +28,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { csv, json, parquet, output, past }: Arguments) -> Result<ExitCode> {
-    let json = Format::choose(json, csv, output.as_deref(), JSON_LINES) == Format::Json;
+    let json = Format::choose(json, csv, output.as_deref()) == Format::Json;
     let (shelf, period) = (past.shelf()?, past.period()?);
     if let Some(folder) = output.as_ref().filter(|_| parquet) {
         // Whole days, or a later export of part of a day would replace a fuller file.

@@ -9,7 +9,8 @@ pub struct Arguments {
     folder: PathBuf,
 }
 
-pub fn run(Arguments { folder }: Arguments, mut command: clap::Command) -> Result<ExitCode> {
+pub fn run(Arguments { folder }: Arguments, command: clap::Command) -> Result<ExitCode> {
+    let mut command = command.disable_help_subcommand(true);
     std::fs::create_dir_all(&folder)?;
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
         clap_complete::generate_to(shell, &mut command, "simdtop", &folder)?;

@@ -9,11 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::common::{cpu, ends_with, open_report, read_text, seconds, warn, warn_of_missing_features};
+use super::common::{Destination, cpu, read_text, seconds, warn_of_missing_features};
 use crate::{
     isa::{Cpu, Syntax},
     mix::{Counter, Mix},
-    output::{json::write_line, mix as formats, words::grouped},
+    output::{json::write_line, mix as formats, warn, words::grouped},
     translate::{Settings, Tracer},
 };
 
@@ -36,12 +36,8 @@ pub struct Arguments {
     /// The syntax of instructions
     #[arg(long, value_enum, default_value_t)]
     syntax: Syntax,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    /// Write to this file; .json chooses the format [default: stderr]
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
     /// The command, which is counted with its children
     #[arg(value_name = "CMD", trailing_var_arg = true, required_unless_present = "compare")]
     command: Vec<OsString>,
@@ -55,13 +51,13 @@ fn saved(path: &Path) -> Result<Mix> {
     let mix: Mix = serde_json::from_str(&text).with_context(|| {
         format!("{} is not a saved mix: make one with `simdtop mix -o FILE.json`", path.display())
     })?;
-    mix.gaps.iter().for_each(|gap| warn(&format!("{} is not exact: {gap}", path.display())));
+    mix.gaps.iter().for_each(|gap| warn(format_args!("{} is not exact: {gap}", path.display())));
     Ok(mix)
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let is_json = arguments.json || ends_with(arguments.output.as_deref(), ".json");
-    let mut out = open_report(arguments.output.as_deref(), arguments.compare.is_empty())?;
+    let is_json = arguments.destination.is_json();
+    let mut out = arguments.destination.open(arguments.compare.is_empty())?;
     if let [before, after] = &arguments.compare[..] {
         let (before, after) = (saved(before)?, saved(after)?);
         let changes = formats::changes(&before, &after);
@@ -101,8 +97,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     if is_json { write_line(&mut out, &mix) } else { formats::write(&mut out, &mix, arguments.top) }?;
     out.flush()?;
-    if arguments.output.is_some() {
-        mix.gaps.iter().for_each(|gap| warn(&format!("not exact: {gap}")));
+    if arguments.destination.output.is_some() {
+        mix.gaps.iter().for_each(|gap| warn(format_args!("not exact: {gap}")));
     }
     Ok(ExitCode::from(tracer.finish()))
 }

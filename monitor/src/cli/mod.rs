@@ -21,10 +21,7 @@ mod top;
 mod trap;
 
 use clap::{CommandFactory, Parser};
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::{io, process::ExitCode};
 
 /// Shows which processes run wide vectors (AVX2, AVX-512, AMX), and where.
 #[derive(Parser)]
@@ -89,7 +86,7 @@ pub fn main() -> ExitCode {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        let _ = writeln!(io::stderr(), "simdtop: {error:#}");
+        crate::output::warn(&error);
         ExitCode::from(
             error.downcast_ref::<crate::process::launch::CannotStart>().map_or(2, |error| error.status()),
         )

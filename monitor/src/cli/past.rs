@@ -3,7 +3,6 @@
 use anyhow::{Result, ensure};
 use jiff::{Timestamp, tz::TimeZone};
 use std::{
-    io::Write,
     path::PathBuf,
     process::ExitCode,
     sync::atomic::{AtomicBool, Ordering},
@@ -52,11 +51,7 @@ impl Past {
     /// Names a file that cannot be read. The rest go on.
     pub fn complain(&self, error: anyhow::Error) {
         self.had_problem.store(true, Ordering::Relaxed);
-        let _ = writeln!(
-            std::io::stderr(),
-            "simdtop: {}",
-            crate::output::words::printable(&format!("{error:#}"))
-        );
+        crate::output::warn(error);
     }
 
     /// Only a failure to write stops it.

@@ -7,7 +7,7 @@ use std::{
     path::PathBuf,
 };
 
-use super::common::{Format, JSON_LINES, open_report};
+use super::common::{Format, open_report};
 use crate::{
     model::{Grouping, Snapshot},
     output::{
@@ -68,7 +68,7 @@ impl Presentation {
         let (mut out, mut is_first) = (open_report(self.output.as_deref(), false)?, true);
         // -b asks for text, whatever the file is called.
         let name = self.output.as_deref().filter(|_| !self.batch);
-        let format = Format::choose(self.json, self.csv, name, JSON_LINES);
+        let format = Format::choose(self.json, self.csv, name);
         Ok(move |snapshot: &Snapshot| {
             let written = match format {
                 Format::Json => output::json::write(&mut out, snapshot, self.view()),

@@ -150,9 +150,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     arguments.write(&mut out, &profile).context("cannot write the report")?;
     // These formats have no place for a warning, and multiplexing must never be silent.
     if matches!(format, Format::Folded | Format::Pprof) {
-        formats::warnings(&profile)
-            .iter()
-            .try_for_each(|warning| writeln!(io::stderr(), "simdtop: {warning}"))?;
+        formats::warnings(&profile).iter().for_each(crate::output::warn);
     }
     Ok(ExitCode::from(status))
 }

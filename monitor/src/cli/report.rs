@@ -49,7 +49,7 @@ fn wide_width(text: &str) -> Result<Width> {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let format = Format::choose(arguments.json, arguments.csv, arguments.output.as_deref(), &[".json"]);
+    let format = Format::choose(arguments.json, arguments.csv, arguments.output.as_deref());
     let (past, period) = (&arguments.past, arguments.past.period()?);
     let shelf = past.shelf()?;
     let rank =

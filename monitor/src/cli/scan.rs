@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
-use super::common::{Pids, class, cpu, ends_with, find_targets, open_report, warn};
+use super::common::{Destination, Pids, class, cpu, find_targets};
 use crate::{
     isa::{Class, Cpu},
-    output::{json::write_line, verdicts::write_file},
+    output::{json::write_line, verdicts::write_file, warn},
     scan::{Input, Request, Verdict, process_inputs, scan},
 };
 
@@ -35,12 +35,8 @@ pub struct Arguments {
     /// Judge each file alone, without the libraries that it needs
     #[arg(long)]
     no_libraries: bool,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    /// Write to this file instead of stdout
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
@@ -48,7 +44,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     for target in find_targets(&arguments.pid)? {
         inputs.extend(process_inputs(target.pid)?);
     }
-    let mut out = open_report(arguments.output.as_deref(), false)?;
+    let mut out = arguments.destination.open(false)?;
     let follow_libraries = arguments.target.is_some() && !arguments.no_libraries;
     let request = Request {
         target: arguments.target,
@@ -59,9 +55,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let reports = scan(inputs, &request, follow_libraries);
     ensure!(!reports.is_empty(), "there are no ELF files or archives there");
     for (report, error) in reports.iter().filter_map(|report| Some((report, report.error.as_ref()?))) {
-        warn(&format!("{}: {error}", report.path.display()));
+        warn(format_args!("{}: {error}", report.path.display()));
     }
-    if arguments.json || ends_with(arguments.output.as_deref(), ".json") {
+    if arguments.destination.is_json() {
         #[derive(serde::Serialize)]
         struct Whole<'a> {
             target: Option<&'a str>,

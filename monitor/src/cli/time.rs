@@ -3,11 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use std::{ffi::OsString, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
-use super::common::{Pids, ends_with, find_targets, open_report, seconds, warn};
+use super::common::{Destination, Pids, find_targets, open_report, seconds};
 use crate::{
     output::{
         json::write_line,
         timing::{self as formats, Timeline},
+        warn,
     },
     timing::{Session, Spec, Trace, follow_command, follow_processes},
 };
@@ -32,12 +33,8 @@ pub struct Arguments {
     /// With -p, end once the probes fire this often in a second
     #[arg(long, value_name = "HITS", default_value_t = 200_000)]
     max_rate: u64,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    /// Write to this file; .json chooses the format [default: stdout, or stderr with a command]
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
     /// A command to start, which is timed with its children
     #[arg(value_name = "CMD", last = true)]
     command: Vec<OsString>,
@@ -46,7 +43,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (launches, targets) = (!arguments.command.is_empty(), find_targets(&arguments.pid)?);
     ensure!(launches || !targets.is_empty(), "give a running process with -p PID, or a command after --");
-    let mut out = open_report(arguments.output.as_deref(), launches)?;
+    let mut out = arguments.destination.open(launches)?;
     let mut timeline = arguments
         .trace
         .as_deref()
@@ -69,7 +66,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     };
     let timing = session.finish()?;
     if timing.functions.iter().any(|part| part.calls > 0) || session.check_names().is_ok() {
-        let is_json = arguments.json || ends_with(arguments.output.as_deref(), ".json");
+        let is_json = arguments.destination.is_json();
         if is_json { write_line(&mut out, &timing) } else { formats::write(&mut out, &timing) }?;
         out.flush()?;
     }

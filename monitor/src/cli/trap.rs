@@ -3,21 +3,20 @@
 use anyhow::Result;
 use std::{
     io::{BufWriter, Write},
-    path::PathBuf,
     process::ExitCode,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Instant,
 };
 
 use super::{
-    common::{Format, JSON_LINES, class, open_report, warn, warn_of_missing_features},
+    common::{Destination, class, warn_of_missing_features},
     interrupt::on_interrupt,
     subject::Subject,
 };
 use crate::{
     image::Libraries,
     isa::Syntax,
-    output::{catches::Catches, json::write_line},
+    output::{catches::Catches, json::write_line, warn},
     process::Target,
     translate::{Next, Settings, Tracer},
     trap::{Catch, Kind, Launched, News, Wanted, watch},
@@ -48,12 +47,8 @@ pub struct Arguments {
     /// The syntax of instructions
     #[arg(long, value_enum, default_value_t)]
     syntax: Syntax,
-    /// Print a line of JSON for each site
-    #[arg(long)]
-    json: bool,
-    /// Write to this file; .json and .jsonl choose the format [default: stdout, or stderr with a command]
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
 }
 
 fn kind(text: &str) -> Result<Kind> {
@@ -113,11 +108,10 @@ fn in_command(arguments: &Arguments, wanted: Wanted, report: &mut Report) -> Res
     launched.flush()?;
     report.finish(&arguments.kind)?;
     let gaps = tracer.gaps();
-    gaps.iter().for_each(|gap| warn(&format!("some sites may be missing: {gap}")));
-    tracer
-        .left_stopped
-        .iter()
-        .for_each(|pid| warn(&format!("process {pid} is stopped there: gdb -p {pid}, or kill -CONT {pid}")));
+    gaps.iter().for_each(|gap| warn(format_args!("some sites may be missing: {gap}")));
+    tracer.left_stopped.iter().for_each(|pid| {
+        warn(format_args!("process {pid} is stopped there: gdb -p {pid}, or kill -CONT {pid}"))
+    });
     Ok((tracer.finish(), gaps.is_empty()))
 }
 
@@ -145,7 +139,7 @@ fn in_processes(
             }
             News::Caught(new) => report.add(&new)?,
             News::Armed(coverage) => {
-                coverage.iter().filter(|line| !said.contains(*line)).for_each(|line| warn(line));
+                coverage.iter().filter(|line| !said.contains(*line)).for_each(warn);
                 (said, armed_at) = (coverage, armed_at.or(Some(Instant::now())));
             }
         }
@@ -159,13 +153,9 @@ fn in_processes(
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (targets, launches) = (arguments.subject.targets()?, arguments.subject.launches());
-    let is_json =
-        Format::choose(arguments.json, false, arguments.output.as_deref(), JSON_LINES) == Format::Json;
-    let mut report = Report {
-        out: open_report(arguments.output.as_deref(), launches)?,
-        is_json,
-        catches: Catches::default(),
-    };
+    let is_json = arguments.destination.is_json();
+    let mut report =
+        Report { out: arguments.destination.open(launches)?, is_json, catches: Catches::default() };
     let wanted = Wanted {
         kind: arguments.kind.clone(),
         only: arguments.only.clone(),

@@ -141,6 +141,23 @@ pub(super) fn seal(file: &DayFile) -> Result<()> {
     Ok(connect(file)?.execute_batch("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE")?)
 }
 
+/// Pages that were filled a row at a time are partly empty. The file is replaced only by a whole, synced copy.
+fn compact(file: &DayFile) -> Result<()> {
+    anyhow::ensure!(file.path.exists() && !file.beside("-wal").exists(), "it is in use");
+    let copy = file.path.with_file_name("simdtop.compacting");
+    let _ = fs::remove_file(&copy);
+    let replace = || {
+        let handle = create(&copy, 0o640)?;
+        connect(file)?.execute_batch(&format!(
+            "PRAGMA cache_size = -256; VACUUM INTO '{}'",
+            std::path::absolute(&copy)?.to_str().context("its path is not text")?.replace('\'', "''")
+        ))?;
+        handle.sync_all()?;
+        Ok(fs::rename(&copy, &file.path)?)
+    };
+    replace().inspect_err(|_| _ = fs::remove_file(&copy))
+}
+
 impl Writer {
     /// Takes the folder for this process alone.
     pub fn new(folder: &Path, host: &str) -> Result<Self> {
@@ -166,7 +183,10 @@ impl Writer {
         if self.open.as_ref().is_some_and(|(open, _)| *open == file && file.path.exists()) {
             return Ok(None);
         }
+        let finished = self.open.as_ref().map(|(open, _)| open.clone()).filter(|open| open.day < file.day);
         self.close();
+        // Where this fails, such as on a full disk, the file only stays larger.
+        finished.iter().for_each(|finished| drop(compact(finished)));
         let is_damage = |error: &anyhow::Error| {
             error.downcast_ref::<rusqlite::Error>().is_some_and(|error| {
                 matches!(

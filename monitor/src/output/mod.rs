@@ -19,6 +19,13 @@ use columns::Order;
 
 use crate::model::{Grouping, Process, Row, rows};
 
+/// A line on stderr. It may hold names, which stay text.
+pub fn warn(message: impl std::fmt::Display) {
+    use std::io::Write;
+    // There is nowhere left to report a failure to.
+    let _ = writeln!(std::io::stderr(), "simdtop: {}", words::printable(&format!("{message:#}")));
+}
+
 /// How a snapshot's rows are made and ordered.
 #[derive(Clone, Copy, Default)]
 pub struct View {

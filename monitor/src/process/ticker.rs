@@ -30,6 +30,8 @@ fn catch_signals(period: Option<Duration>) {
                 std::ptr::null_mut(),
             );
         }
+        // Passing `ulimit -f` is then an error that we can report.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         libc::setitimer(
             libc::ITIMER_REAL,
             &libc::itimerval { it_interval: interval, it_value: interval },

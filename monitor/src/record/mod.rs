@@ -5,6 +5,7 @@ mod http;
 mod metrics;
 mod store;
 
+use crate::output::warn;
 use anyhow::Result;
 use sd_notify::NotifyState;
 use std::{
@@ -29,10 +30,6 @@ pub use store::Store;
 const WAITING_LINES: usize = 16;
 
 /// To stderr, where the journal picks it up.
-fn log(message: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "simdtop: {}", output::words::printable(&message.to_string()));
-}
-
 /// Prints JSON lines on a thread of its own, so that a stopped reader cannot stall recording.
 struct Shipper {
     lines: mpsc::SyncSender<Vec<u8>>,
@@ -45,7 +42,7 @@ impl Shipper {
             (mpsc::sync_channel::<Vec<u8>>(WAITING_LINES), mpsc::channel());
         let print = move || {
             if let Err(error) = waiting.iter().try_for_each(|line| io::stdout().write_all(&line)) {
-                log(format_args!("cannot write to stdout, so only history is kept from now on: {error}"));
+                warn(format_args!("cannot write to stdout, so only history is kept from now on: {error}"));
             }
             drop(running);
         };
@@ -77,7 +74,7 @@ impl Recorder {
         let mut novelty = Novelty::new(self.store.earlier_findings());
         let mut metrics = None;
         if let Some(listener) = self.listener.take() {
-            log(format_args!("serving metrics at http://{}/metrics", listener.local_addr()?));
+            warn(format_args!("serving metrics at http://{}/metrics", listener.local_addr()?));
             http::serve(listener, metrics.insert(Metrics::new()?).registry())?;
         }
         let shipper = self.json.then(Shipper::start).transpose()?;
@@ -95,7 +92,7 @@ impl Recorder {
             if let Some(snapshot) = snapshot {
                 last_snapshot = Instant::now();
                 let findings = novelty.find(&snapshot);
-                findings.iter().for_each(|finding| log(&finding.text));
+                findings.iter().for_each(|finding| warn(&finding.text));
                 self.store.save(Record::new(&snapshot, findings));
                 let is_dropped = shipper.as_ref().is_some_and(|shipper| !shipper.send(&snapshot));
                 if let Some(metrics) = &mut metrics {

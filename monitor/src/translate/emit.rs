@@ -196,7 +196,7 @@ impl Emitter {
         let slot = COUNTERS + counter * 8;
         self.load(register, slot);
         // lea register, [register + 1]
-        self.put(&[0x48 | (register >> 3) * 5, 0x8d, 0x44 | (register & 7) << 3, 0x20 | register & 7, 1]);
+        self.put(&[0x48 | ((register >> 3) * 5), 0x8d, 0x44 | (register & 7) << 3, 0x20 | register & 7, 1]);
         self.store(register, slot);
         self.now.is_counted = true;
         self.mark();

@@ -69,12 +69,16 @@ impl Tracer {
         };
         // The space must outlive its parent's exit.
         space.threads += usize::from(origin.space.is_some());
+        self.waiter.expect(child);
         match self.births.remove(&child) {
             // The child's death is no reason to leave the parent stopped.
             Some(Birth::Stopped) => self
                 .adopt(child, origin, observer)
                 .or_else(|error| if error.is::<io::Error>() { Ok(()) } else { Err(error) }),
-            _ => Ok(drop(self.births.insert(child, Birth::Announced(origin)))),
+            _ => {
+                self.births.insert(child, Birth::Announced(origin));
+                Ok(())
+            }
         }
     }
 

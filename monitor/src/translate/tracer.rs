@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{Observer, Settings, family::Birth, signals::Signals, space::Space, syscalls::Call};
-use crate::process::tracee::{Regs, Start, Stop, Tracee, wait};
+use crate::process::tracee::{Regs, Start, Stop, Tracee, Waiter, wait};
 use crate::process::{launch::GRACE, ticker::Ticker};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -28,6 +28,7 @@ pub struct Tracer {
     pub(super) settings: Settings,
     pub(super) root: Tracee,
     start: Start,
+    pub(super) waiter: Waiter,
     pub(super) has_started: bool,
     pub(super) spaces: HashMap<usize, Space>,
     pub(super) next_space: usize,
@@ -51,6 +52,7 @@ impl Tracer {
         let (root, start) = Tracee::launch(words, true)?;
         Ok(Self {
             deadline: None,
+            waiter: Waiter::default(),
             settings,
             root,
             start,
@@ -88,7 +90,7 @@ impl Tracer {
             || !self.threads.is_empty()
             || self.births.values().any(Birth::has_parent)
         {
-            match wait(-1) {
+            match self.waiter.next(self.threads.len()) {
                 Ok((tracee, stop)) => match self.on_stop(tracee, stop, observer) {
                     // It was killed meanwhile, and we will hear of that.
                     Err(error)

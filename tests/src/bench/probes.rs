@@ -50,7 +50,9 @@ pub fn trap(results: &mut Results) -> Result<()> {
 
 /// It prints the mean time of a call, as its own clock has it.
 const CHAIN: &str = r#"
-__attribute__((noipa)) long chain(long rounds) { long x = 3; do __asm__ volatile("imul %0, %0" : "+r"(x)); while (--rounds); return x; }
+void chain(long rounds);
+// The return has a name, because some builds of bpftrace take no offsets.
+__asm__(".globl chain, last; .type chain,@function; .type last,@function; chain: mov $3, %eax; 1: imul %rax, %rax; dec %rdi; jnz 1b; last: ret; .size last, 1; .size chain, .-chain");
 int main(int count, char **words) {
     struct timespec start, end;
     long rounds = atol(words[1]), calls = 500000000 / rounds;
@@ -65,7 +67,7 @@ pub fn time(results: &mut Results) -> Result<()> {
         "echo '{CHAIN}' | cc -O1 -include stdio.h -include stdlib.h -include time.h -xc - -o chain"
     ))?;
     let call_ns = |script: &str| -> Result<f64> {
-        Ok(scratch.shell(script).text()?.lines().find_map(|line| line.parse().ok()).context("no time")?)
+        scratch.shell(script).text()?.lines().find_map(|line| line.parse().ok()).context("no time")
     };
     for (rounds, limit) in [(10_800, 10.0), (108_000, 2.0), (1_080_000, 2.0)] {
         let error = |_| {
@@ -84,21 +86,11 @@ pub fn time(results: &mut Results) -> Result<()> {
         );
     }
     need_program("bpftrace")?;
-    let last = scratch.shell("objdump -d chain --disassemble=chain | grep -E '<chain>:|ret'").text()?;
-    let addresses: Vec<_> = last
-        .lines()
-        .filter_map(|line| {
-            u64::from_str_radix(line.split_whitespace().next()?.trim_end_matches(':'), 16).ok()
-        })
-        .collect();
-    let program = format!(
-        "uprobe:./chain:chain {{ @s[tid] = nsecs; }} uprobe:./chain:chain+{} /@s[tid]/ {{ @t = hist(nsecs - @s[tid]); delete(@s[tid]); }}",
-        addresses[1] - addresses[0]
-    );
+    let program = "uprobe:./chain:chain { @s[tid] = nsecs; } uprobe:./chain:last /@s[tid]/ { @t = hist(nsecs - @s[tid]); delete(@s[tid]); }";
     let scripts = [
         "./chain 10800",
         "$simdtop time -o out chain -- ./chain 10800",
-        &format!("bpftrace --unsafe -e '{program}' -c './chain 10800'"),
+        &format!("bpftrace -e '{program}' -c './chain 10800'"),
     ];
     let rounds = (0..7)
         .map(|_| scripts.iter().map(|script| call_ns(script)).collect())
