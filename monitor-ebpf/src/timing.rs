@@ -40,6 +40,8 @@ impl Action {
     pub const AT_CALL: u8 = 8;
     /// Tail calls can lead back here within one frame.
     pub const REENTERS: u8 = 16;
+    /// It is on a tail call through a pointer. That ends a call only until the place that it returns to has a probe.
+    pub const AT_JUMP: u8 = 32;
 }
 
 /// In nanoseconds. `wall` leaves out the probes' own cost.
@@ -84,6 +86,8 @@ pub struct Node {
     /// Calls within another call of the same part, whose time that one has.
     pub recursive: u64,
     pub returned: u64,
+    /// Of those, the ones that ended at a tail call.
+    pub cut_short: u64,
     pub total: Times,
     /// Inverted, so that zero is none.
     pub not_min_ns: u64,

@@ -15,6 +15,7 @@
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 extern char __executable_start[], etext[];
@@ -77,6 +78,19 @@ static void storm(void) {
     long total = spin(50000000) + fibonacci(34), strays = foreign;
     every(0);
     printf("%ld, elsewhere %d\n", total, strays > 1);
+}
+
+static void timers(void) {
+    sigset_t all, none;
+    sigfillset(&all), sigprocmask(SIG_SETMASK, &all, &none);
+    on(SIGRTMIN, count, 0);
+    for (int i = 0; i < 16; i++) {
+        timer_t timer;
+        timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGRTMIN}, &timer);
+        timer_settime(timer, 0, &(struct itimerspec){.it_value = {0, 1000}}, NULL);
+    }
+    usleep(10000), sigprocmask(SIG_SETMASK, &none, NULL);
+    printf("%ld timers\n", seen);
 }
 
 static void faults(void) {
@@ -162,6 +176,7 @@ static void crash(void) { spin(1000), *(volatile long *)seen = 0; }
 
 int main(int total, char **words) {
 #define CASE(name) if (total > 1 && !strcmp(words[1], #name)) name();
-    CASE(threads) CASE(abandon) CASE(storm) CASE(faults) CASE(waits) CASE(family) CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash)
+    CASE(threads) CASE(abandon) CASE(storm) CASE(faults) CASE(waits) CASE(family)
+    CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash) CASE(timers)
     return 3;
 }

@@ -30,6 +30,10 @@ KEPT void inner(void) { burn(1000); }
 
 KEPT void outer(void) { burn(500), inner(), nap(), inner(); }
 
+static void (*volatile chosen)(void) = inner;
+
+KEPT void forwards(void) { chosen(); }
+
 KEPT int descend(int levels) {
     burn(100);
     return levels ? descend(levels - 1) * 3 + levels : 1;
@@ -65,6 +69,12 @@ KEPT void marked(void) {
 void loops(long rounds);
 __asm__(".globl loops; .type loops,@function; loops: dec %rdi; jnz loops; ret; .size loops,.-loops");
 
+// Each keeps a byte that reads as `ret` among its code, and returns it.
+int table(long zero), inlined(void);
+__asm__(".globl table, inlined; .type table,@function; .type inlined,@function;"
+        "table: lea 1f(%rip), %rax; lea 2f(%rip), %rdx; add %rdi, %rdx; jmp *%rdx; 1: .byte 0xc3; 2: movzbl (%rax), %eax; ret; .size table,.-table;"
+        "inlined: call 1f; .byte 0xc3; 1: pop %rax; movzbl (%rax), %eax; ret; .size inlined,.-inlined");
+
 static void *wander(void *unused) {
     for (int i = 0; i < 25; i++) wanders();
     return unused;
@@ -86,6 +96,8 @@ int main(int count, char **words) {
     CASE("forks", 4) if (fork() ? wait(NULL) < 0 : (inner(), 1)) _exit(0);
     CASE("marked", 50) marked();
     CASE("loops", 50) loops(1000000);
+    CASE("forwards", 300) forwards();
+    CASE("data", 1) printf("%x %x\n", table(0), inlined());
     CASE("ifunc", 1000) text[99] = !!memrchr(text, 1, i % 99);
     return 3;
 }

@@ -34,6 +34,10 @@ static NODES: HashMap<u64, Node> = HashMap::with_max_entries(1, 0);
 #[map]
 static HISTOGRAMS: HashMap<u32, u64> = HashMap::with_max_entries(1, 0);
 
+/// By PID and return address: zero where a probe is wanted there, and one once user space has set it.
+#[map]
+static RESUMES: HashMap<[u64; 2], u64> = HashMap::with_max_entries(1024, 0);
+
 #[inline(always)]
 fn add(word: &mut u64, amount: u64) {
     // SAFETY: the word is aligned, and in a map value.
@@ -118,6 +122,9 @@ fn timed(ctx: &ProbeContext) -> Option<()> {
         parent: 0,
         outer: 0,
     };
+    if has(Action::AT_JUMP) && is_followed(owner, current) {
+        return None;
+    }
     for index in (0..MAX_DEPTH).rev() {
         if (index as u64) < core::hint::black_box(owner.depth) {
             visit(&mut owner.frames[index], &mut owner.hit);
@@ -131,6 +138,15 @@ fn timed(ctx: &ProbeContext) -> Option<()> {
         lose_call();
     }
     Some(())
+}
+
+/// Whether the call that makes this tail call will be seen to return. Otherwise it asks for that.
+#[inline(never)]
+fn is_followed(owner: &Owner, current: Thread) -> bool {
+    let top =
+        owner.frames.get((owner.depth as usize).wrapping_sub(1)).filter(|top| top.place == owner.hit.place);
+    let key = [current.pid().into(), owner.hit.return_address];
+    top.and_then(|_| find_or_add(&RESUMES, &key, &0)).is_some_and(|is_set| *is_set != 0)
 }
 
 /// Ends a frame that this hit ends or shows to be gone, and otherwise notes it as one around the hit.
@@ -199,6 +215,9 @@ fn close(frame: &Frame, hit: &Hit) -> Option<()> {
     // SAFETY: a map value that is never deleted. Two CPUs may race for the extremes, and the histogram is never wrong.
     let node = unsafe { NODES.get_ptr_mut(frame.node)?.as_mut() }?;
     add(&mut node.returned, 1);
+    if hit.action.flags & Action::AT_JUMP != 0 {
+        add(&mut node.cut_short, 1);
+    }
     add(&mut node.total.wall, wall);
     add(&mut node.total.blocked, blocked);
     add(&mut node.total.runqueue, runqueue);

@@ -86,6 +86,15 @@ impl Thread {
     }
 
     #[inline(always)]
+    pub fn pid(self) -> u32 {
+        if config!(nested_pids) == 0 {
+            self.root_pid()
+        } else {
+            visible_pid(self.0.follow(config!(layout.task_leader)))
+        }
+    }
+
+    #[inline(always)]
     pub fn is_idle(self) -> bool {
         self.root_tid() == 0
     }

@@ -28,7 +28,7 @@ use crate::{
     model::{Health, Machine},
 };
 pub use deep::{DeepCapture, DeepSettings};
-pub use event::Event;
+pub use event::{Event, on_cpu};
 pub use event_name::NamedEvent;
 pub use link::descriptor;
 use nudge::Nudger;

@@ -251,6 +251,10 @@ impl Destination {
     }
 
     pub fn open(&self, launches: bool) -> Result<BufWriter<Box<dyn Write>>> {
+        ensure!(
+            self.json || !ends_with(self.output.as_deref(), ".csv"),
+            "this command has no CSV format: -o FILE.json gives JSON"
+        );
         open_report(self.output.as_deref(), launches)
     }
 }

@@ -39,6 +39,12 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
             String::new()
         }
         [path] if Path::new(path).is_file() => read_text(std::fs::File::open(path)?)?,
+        [path]
+            if !path.contains(' ')
+                && (path.contains('/') || path.ends_with(".log") || path.ends_with(".txt")) =>
+        {
+            anyhow::bail!("there is no file {path}")
+        }
         [] | [_] if arguments.text.iter().all(|word| word == "-") => {
             if io::stdin().is_terminal() {
                 writeln!(io::stderr(), "Paste the crash message, then press Ctrl-D.")?;

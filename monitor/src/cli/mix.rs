@@ -22,7 +22,7 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Answer `cpuid` as this CPU would, so that the program chooses the code that it would there
-    #[arg(long = "as", value_name = "CPU", value_parser = cpu)]
+    #[arg(long = "as", visible_alias = "target", value_name = "CPU", value_parser = cpu)]
     pose_as: Option<Cpu>,
     /// Compare two results that were saved as JSON, and run nothing
     #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], conflicts_with_all = ["command", "pose_as", "duration"])]
@@ -33,13 +33,15 @@ pub struct Arguments {
     /// The rows of each list in the text
     #[arg(long, value_name = "COUNT", default_value_t = 10)]
     top: usize,
+    #[arg(short, long, hide = true)]
+    pid: Option<String>,
     /// The syntax of instructions
     #[arg(long, value_enum, default_value_t)]
     syntax: Syntax,
     #[command(flatten)]
     destination: Destination,
     /// The command, which is counted with its children
-    #[arg(value_name = "CMD", trailing_var_arg = true, required_unless_present = "compare")]
+    #[arg(value_name = "CMD", trailing_var_arg = true, required_unless_present_any = ["compare", "pid"])]
     command: Vec<OsString>,
 }
 
@@ -56,6 +58,10 @@ fn saved(path: &Path) -> Result<Mix> {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    anyhow::ensure!(
+        arguments.pid.is_none(),
+        "only a command that simdtop starts can be counted: `simdtop profile -p` samples the mix of a running process"
+    );
     let is_json = arguments.destination.is_json();
     let mut out = arguments.destination.open(arguments.compare.is_empty())?;
     if let [before, after] = &arguments.compare[..] {

@@ -25,7 +25,7 @@ pub struct Arguments {
     #[arg(long, value_name = "TIME", requires = "since", value_parser = |text: &str| time(text, Edge::Start))]
     compare: Option<Option<i64>>,
     /// The most rows [default: 40 as text, and otherwise all]
-    #[arg(short = 'n', long)]
+    #[arg(short = 'n', long, visible_alias = "top")]
     count: Option<usize>,
     /// Print JSON
     #[arg(long, conflicts_with = "csv")]

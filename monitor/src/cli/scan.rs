@@ -5,8 +5,12 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use super::common::{Destination, Pids, class, cpu, find_targets};
 use crate::{
-    isa::{Class, Cpu},
-    output::{json::write_line, verdicts::write_file, warn},
+    isa::{Class, Cpu, Syntax},
+    output::{
+        json::write_line,
+        verdicts::{write_file, write_totals, write_verdict},
+        warn,
+    },
     scan::{Input, Request, Verdict, process_inputs, scan},
 };
 
@@ -35,6 +39,9 @@ pub struct Arguments {
     /// Judge each file alone, without the libraries that it needs
     #[arg(long)]
     no_libraries: bool,
+    /// The syntax of instructions
+    #[arg(long, value_enum, default_value_t)]
+    syntax: Syntax,
     #[command(flatten)]
     destination: Destination,
 }
@@ -50,6 +57,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         target: arguments.target,
         quick: arguments.quick,
         sites: arguments.sites,
+        syntax: arguments.syntax,
         functions: arguments.functions || !arguments.quick,
     };
     let reports = scan(inputs, &request, follow_libraries);
@@ -68,17 +76,23 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             &Whole { target: request.target.as_ref().map(|target| target.name.as_str()), files: &reports },
         )?;
     } else {
-        // A library that runs is no news.
-        for report in reports.iter().filter(|report| {
-            report.error.is_none() && !(report.is_library && report.verdict == Some(Verdict::Runs))
-        }) {
-            write_file(
-                &mut out,
-                report,
-                request.target.as_ref(),
-                if arguments.functions { usize::MAX } else { SOME_FUNCTIONS },
-            )?;
+        let (target, most) =
+            (request.target.as_ref(), if arguments.functions { usize::MAX } else { SOME_FUNCTIONS });
+        let is_brief = reports.iter().filter(|report| !report.is_library).count() > 1
+            && !arguments.functions
+            && request.sites.is_none();
+        for report in reports.iter().filter(|report| report.error.is_none()) {
+            // What runs is no news.
+            match report.verdict {
+                Some(Verdict::Runs) if report.is_library => {}
+                Some(Verdict::Runs) if is_brief => write_verdict(&mut out, report, target)?,
+                _ => write_file(&mut out, report, target, most)?,
+            }
         }
+        target
+            .filter(|_| is_brief)
+            .into_iter()
+            .try_for_each(|target| write_totals(&mut out, &reports, target))?;
     }
     out.flush()?;
     let fails = reports.iter().any(|report| report.verdict == Some(Verdict::Fails));

@@ -53,7 +53,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         timeline.as_mut().map(|timeline| Box::new(|name: &str, call: &_| timeline.add(name, call)) as Trace);
     let mut session = Session::start(arguments.parts, !arguments.no_tail_calls, trace)?;
     let status = if launches {
-        follow_command(&mut session, &arguments.command, arguments.duration)?
+        follow_command(&mut session, &arguments.command, arguments.duration, |error| {
+            warn(format_args!("waiting for a library to be opened, because so far {error}"))
+        })?
     } else {
         let ready = || {
             warn(if arguments.duration.is_some() {

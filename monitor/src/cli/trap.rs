@@ -85,7 +85,7 @@ impl Report {
 }
 
 /// Gives the command's status, and whether all of it was seen.
-fn in_command(arguments: &Arguments, wanted: Wanted, report: &mut Report) -> Result<(u8, bool)> {
+fn in_command(arguments: &Arguments, wanted: &Wanted, report: &mut Report) -> Result<(u8, bool)> {
     let pose_as = wanted.kind.cpu().cloned();
     pose_as.iter().for_each(warn_of_missing_features);
     let settings = Settings {
@@ -156,19 +156,18 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let is_json = arguments.destination.is_json();
     let mut report =
         Report { out: arguments.destination.open(launches)?, is_json, catches: Catches::default() };
-    let wanted = Wanted {
-        kind: arguments.kind.clone(),
-        only: arguments.only.clone(),
-        exclude: arguments.exclude.clone(),
-    };
+    let wanted = Wanted::new(arguments.kind.clone(), arguments.only.clone(), arguments.exclude.clone());
     let (status, saw_all) = match launches {
-        true => in_command(&arguments, wanted, &mut report)?,
+        true => in_command(&arguments, &wanted, &mut report)?,
         false => in_processes(&arguments, &wanted, &targets, &mut report).map(|()| (0, true))?,
     };
+    if !wanted.has_covered() {
+        warn("--only matched no library that ran");
+    }
     // With --fail, success must mean that there is no such site.
     Ok(ExitCode::from(match arguments.fail {
         true if report.catches.total() > 0 => 1,
-        true if !saw_all && status == 0 => 2,
+        true if !(saw_all && wanted.has_covered()) && status == 0 => 2,
         _ => status,
     }))
 }

@@ -10,7 +10,7 @@ use object::{
 use std::ops::Range;
 
 use super::names::{is_for_an_isa, tells_of_the_cpu};
-use crate::isa::Mode;
+use crate::isa::{Instruction, Mnemonic, Mode, decoder};
 
 /// The sections of an object file are laid out from here, so that small constants are not taken for addresses.
 const OBJECT_BASE: u64 = 1 << 32;
@@ -57,7 +57,12 @@ pub struct Binary<'a> {
     pub mode: Mode,
     /// By address.
     pub code: Vec<Section<'a>>,
-    pub writable: Vec<Range<u64>>,
+    writable: Vec<Range<u64>>,
+    /// The PLT.
+    stubs: Vec<Range<u64>>,
+    /// Each place in data that holds an address, and that address. Sorted.
+    pub pointers: Vec<(u64, u64)>,
+    pub is_program: bool,
     /// Functions from symbols and unwind entries. An empty range has no known end.
     pub bounds: Vec<Range<u64>>,
     /// The addresses that only a symbol without a type calls code.
@@ -96,6 +101,9 @@ impl<'a> Binary<'a> {
             mode,
             code,
             writable: Vec::new(),
+            stubs: Vec::new(),
+            pointers: Vec::new(),
+            is_program: false,
             bounds: Vec::new(),
             roots: Vec::new(),
             labels: HashSet::default(),
@@ -138,6 +146,13 @@ impl<'a> Binary<'a> {
         binary.go_code = go.first().zip(go.last()).map_or(0..0, |(first, last)| first.start..last.end);
         binary.bounds.extend(unwound.into_iter().chain(go));
         binary.read_settings(&file);
+        binary.pointers.sort_unstable();
+        binary.bounds.extend(binary.stub_bounds());
+        if binary.code.is_empty()
+            && file.sections().any(|section| section.name().is_ok_and(|name| name.starts_with(".gnu.lto_")))
+        {
+            bail!("it holds only LTO bytecode, and no machine code: scan what it is linked into");
+        }
         binary.roots.extend((!binary.is_object).then_some((file.entry(), Root::Main)));
         let mut roots = std::mem::take(&mut binary.roots);
         roots.retain(|(address, _)| binary.section_of(*address).is_some());
@@ -149,6 +164,18 @@ impl<'a> Binary<'a> {
         self.code[..self.code.partition_point(|section| section.address <= address)]
             .last()
             .filter(|section| section.addresses().contains(&address))
+    }
+
+    pub(super) fn is_writable(&self, address: u64) -> bool {
+        self.writable.iter().any(|range| range.contains(&address))
+    }
+
+    pub(super) fn is_stub(&self, address: u64) -> bool {
+        self.stubs.iter().any(|range| range.contains(&address))
+    }
+
+    pub(super) fn holds_pointer(&self, place: u64) -> bool {
+        self.is_fixed && self.pointers.binary_search_by_key(&place, |(place, _)| *place).is_ok()
     }
 
     pub fn is_go_code(&self, address: u64) -> bool {
@@ -167,6 +194,23 @@ impl<'a> Binary<'a> {
         address - self.section_of(address).filter(|_| self.is_object).map_or(0, |section| section.address)
     }
 
+    /// One unwind entry covers the whole PLT, and each stub in it leads somewhere else.
+    fn stub_bounds(&self) -> Vec<Range<u64>> {
+        let in_section = |section: &Section| {
+            let all: Vec<_> = decoder(section.bytes, section.address, self.mode).into_iter().collect();
+            let is_jump = |instruction: &Instruction| instruction.is_jmp_near_indirect();
+            let start = |pair: &[Instruction]| {
+                is_jump(&pair[1]).then(|| pair[usize::from(pair[0].mnemonic() != Mnemonic::Endbr64)].ip())
+            };
+            all.windows(2)
+                .filter_map(start)
+                .chain([section.address])
+                .map(|start| start..section.addresses().end)
+                .collect::<Vec<_>>()
+        };
+        self.code.iter().filter(|section| self.is_stub(section.address)).flat_map(in_section).collect()
+    }
+
     /// Gives what is added to the addresses within each section.
     fn read_sections(&mut self, file: &File<'a>) -> Result<Vec<u64>> {
         let (mut bases, mut next) = (vec![0], OBJECT_BASE);
@@ -174,6 +218,12 @@ impl<'a> Binary<'a> {
             bases.push(if self.is_object { next } else { 0 });
             let address = section.address().wrapping_add(if self.is_object { next } else { 0 });
             next += (section.size().min(1 << 32) + 16).next_multiple_of(16);
+            self.stubs.extend(
+                section
+                    .name()
+                    .is_ok_and(|name| name.starts_with(".plt") || name == ".iplt")
+                    .then(|| address..address.saturating_add(section.size())),
+            );
             if flags(&section) & elf::SHF_EXECINSTR != 0 {
                 self.code.push(Section {
                     address,
@@ -219,9 +269,14 @@ impl<'a> Binary<'a> {
     }
 
     fn read_symbols(&mut self, file: &File<'a>, bases: &[u64]) {
-        let is_program = self.is_fixed
-            || file.section_by_name(".interp").is_some()
-                && dynamic(file).all(|(tag, _)| tag != u64::from(elf::DT_SONAME as u32));
+        let is_runnable = file.section_by_name(".interp").is_some()
+            || dynamic(file)
+                .any(|(tag, value)| tag == elf::DT_FLAGS_1 as u64 && value & u64::from(elf::DF_1_PIE) != 0);
+        self.is_program =
+            self.is_fixed || is_runnable && dynamic(file).all(|(tag, _)| tag != elf::DT_SONAME as u64);
+        let is_python_module = file.dynamic_symbols().any(|symbol| {
+            symbol.is_definition() && symbol.name_bytes().is_ok_and(|name| name.starts_with(b"PyInit_"))
+        });
         let symbols = file
             .symbols()
             .map(|symbol| (symbol, self.is_object))
@@ -247,7 +302,9 @@ impl<'a> Binary<'a> {
                 _ if name == b"main" => Root::Main,
                 _ if !can_be_called || !symbol.is_global() => continue,
                 // A program exports its functions only for its own plug-ins.
-                _ if is_program => Root::Pointer,
+                _ if self.is_program => Root::Pointer,
+                // Python calls only this one of a module.
+                _ if is_python_module && !name.starts_with(b"PyInit_") => Root::Pointer,
                 _ => Root::Export,
             };
             self.roots.push((address, root));
@@ -308,7 +365,8 @@ impl<'a> Binary<'a> {
             };
             match link {
                 Link::To(target) if !tables.iter().any(|table| table.contains(&place)) => {
-                    self.roots.push((target, root_at(place)))
+                    self.roots.push((target, root_at(place)));
+                    self.pointers.extend((with_roots && self.is_program).then_some((place, target)));
                 }
                 _ if with_roots => drop(self.links.insert(place, link)),
                 _ => {}
@@ -346,10 +404,14 @@ impl<'a> Binary<'a> {
                     name.starts_with(".got") || name.starts_with(".rela") || name == ".dynsym"
                 })
             {
-                let pointers = words(section.data().unwrap_or_default(), word_size)
-                    .filter(|&word| self.section_of(word).is_some())
-                    .collect::<Vec<_>>();
-                self.roots.extend(pointers.into_iter().map(|target| (target, root_at(section.address()))));
+                let all = (section.address()..u64::MAX)
+                    .step_by(word_size)
+                    .zip(words(section.data().unwrap_or_default(), word_size));
+                let pointers: Vec<_> = all
+                    .filter(|&(_, word)| self.section_of(word).is_some() || self.is_writable(word))
+                    .collect();
+                self.roots.extend(pointers.iter().map(|&(_, target)| (target, root_at(section.address()))));
+                self.pointers.extend(pointers);
             }
         }
     }

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use std::ops::Range;
 
 use super::{
-    binary::{Binary, Link, Root},
+    binary::{Binary, Link, Root, Section},
     walk::{Trust, is_padding, walk},
 };
 use crate::isa::{Cpu, Features, Mode, Upper, Width, operand_width, skim, upper_effect};
@@ -56,6 +56,15 @@ impl Function {
     /// A label without a type may be a table's, and so may an address that is only taken.
     pub(super) fn has_sure_start(&self, binary: &Binary) -> bool {
         self.trust != Trust::Guessed && (self.is_called || !binary.labels.contains(&self.start()))
+    }
+
+    /// With any data at its end, where its bounds are known.
+    pub(super) fn outer_end(&self) -> u64 {
+        if self.trust == Trust::Bounded { self.limits.end } else { self.end() }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.end() - self.start()
     }
 
     pub fn widths(&self) -> impl Iterator<Item = Width> + use<> {
@@ -187,7 +196,7 @@ impl Function {
         if !is_inside
             && target != 0
             && (binary.section_of(target).is_some()
-                || with_uses && binary.writable.iter().any(|range| range.contains(&target)))
+                || with_uses && (binary.is_writable(target) || binary.holds_pointer(target)))
         {
             self.uses.push((target, kind));
         }
@@ -207,14 +216,16 @@ fn gaps<'a>(binary: &Binary, covered: impl Iterator<Item = &'a Range<u64>>) -> V
         let (mut at, end) = (section.address, section.addresses().end);
         while at < end {
             let next = covered.next_if(|range| range.start < end).cloned().unwrap_or(end..end);
-            let gap = at..next.start.max(at);
-            let bytes =
-                &section.bytes[(gap.start - section.address) as usize..(gap.end - section.address) as usize];
-            gaps.extend((!is_padding(bytes)).then_some(gap));
+            gaps.extend((at < next.start).then_some((section, at..next.start)));
             at = at.max(next.end);
         }
     }
-    gaps
+    let holds_more = |(section, gap): &(&Section, Range<u64>)| {
+        !is_padding(
+            &section.bytes[(gap.start - section.address) as usize..(gap.end - section.address) as usize],
+        )
+    };
+    gaps.into_par_iter().with_min_len(1024).filter(holds_more).map(|(_, gap)| gap).collect()
 }
 
 /// By address.
@@ -236,8 +247,11 @@ impl Functions {
             skimmed.unwrap_or_else(|| Function::read(binary, limits, Trust::Bounded, with_uses))
         };
         let mut functions = Self(limits.into_par_iter().with_min_len(64).map(read).collect());
-        for (function, _) in
-            functions.0.iter_mut().zip(&bounds).filter(|(function, whole)| function.limits.end < whole.end)
+        for (function, _) in functions
+            .0
+            .iter_mut()
+            .zip(&bounds)
+            .filter(|(function, whole)| function.limits.end < whole.end && !binary.is_stub(whole.start))
         {
             function.uses.push((function.limits.end, Use::Calls));
         }
@@ -334,9 +348,7 @@ impl Functions {
 
     pub fn holding(&self, address: u64) -> Option<usize> {
         let index = self.0.partition_point(|function| function.start() <= address).checked_sub(1)?;
-        let function = &self.0[index];
-        (address < if function.trust == Trust::Bounded { function.limits.end } else { function.end() })
-            .then_some(index)
+        (address < self.0[index].outer_end()).then_some(index)
     }
 
     /// Bytes of the code sections that are neither code nor padding.

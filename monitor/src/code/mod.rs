@@ -2,8 +2,10 @@
 //! docs/scan.md gives the rules.
 
 mod binary;
+mod checks;
 mod functions;
 mod names;
+mod needs;
 mod reach;
 mod sure;
 mod uppers;
@@ -11,6 +13,6 @@ mod walk;
 
 pub use binary::{Binary, Section};
 pub use functions::{Function, Functions};
-pub use reach::{Need, Needs};
+pub use needs::{Need, Needs};
 pub use sure::sure_instructions;
 pub use uppers::returns_dirty;

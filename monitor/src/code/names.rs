@@ -13,6 +13,7 @@ fn words(name: &[u8]) -> Vec<String> {
 pub fn is_for_an_isa(name: &[u8]) -> bool {
     const PARTS: &[&str] = &[
         "hwaes",
+        "svml",
         "m256",
         "m512",
         "avx",

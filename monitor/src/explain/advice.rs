@@ -11,6 +11,7 @@ pub enum Cause {
     WildJump,
     ValgrindGap,
     AmxPermission,
+    OtherSignal,
     Unknown,
 }
 
@@ -65,6 +66,7 @@ pub fn diagnose(
     bytes: &[u8],
     first: Option<&Fragment>,
     from_valgrind: bool,
+    other_signal: Option<&str>,
     this_cpu: Option<&Cpu>,
 ) -> Diagnosis {
     let plain = |cause, text: &str, remedy: &str| Diagnosis {
@@ -92,6 +94,14 @@ pub fn diagnose(
             Cause::WildJump,
             "These bytes are blank memory, not code: the program made a wild jump.",
             wild,
+        );
+    }
+    if let Some(signal) = other_signal {
+        let text = format!("It died of {signal}, not of an illegal instruction, so no feature is missing.");
+        return plain(
+            Cause::OtherSignal,
+            &text,
+            "Get a backtrace. An aligned vector move, such as vmovaps, faults on an address that is not aligned.",
         );
     }
     let Some(first) = first else {

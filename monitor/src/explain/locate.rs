@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, bail};
 use object::{Object, ObjectSegment, SegmentFlags};
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use super::paste::{Clue, Position};
 use crate::{
+    image::{FileOffset, address_in, functions_in, source_lines_in},
     isa::Mode,
     scan::{Core, map},
 };
@@ -17,14 +18,50 @@ fn take(bytes: &[u8], offset: u64) -> Option<Vec<u8>> {
         .filter(|bytes| !bytes.is_empty())
 }
 
-pub fn bytes_in(path: &Path, clue: Option<Clue>, mode: &mut Mode) -> Result<Vec<u8>> {
+#[derive(serde::Serialize)]
+pub struct Place {
+    pub object: String,
+    pub address: String,
+    pub function: Option<Arc<str>>,
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct Located {
+    pub bytes: Vec<u8>,
+    pub place: Option<Place>,
+    /// That ended the process of a core file.
+    pub signal: Option<i32>,
+}
+
+fn place(path: &Path, offset: u64) -> Option<Place> {
+    let address = address_in(path, FileOffset(offset))?;
+    let (file, line) =
+        source_lines_in(path, &[address]).pop()?.map(|source| (source.file, source.line)).unzip();
+    let function = functions_in(path, &[address]).pop()?.map(|function| function.name);
+    Some(Place {
+        object: path.to_string_lossy().into(),
+        address: format!("{:x}", address.0),
+        function,
+        file,
+        line,
+    })
+}
+
+pub fn find(path: &Path, clue: Option<Clue>, mode: &mut Mode) -> Result<Located> {
     let shown = path.display();
     let bytes = map(path).with_context(|| format!("cannot read {shown}"))?;
     if Core::is_one(&bytes) {
         let core = Core::parse(&bytes)?;
         let ip = core.ip.context("the core file has no registers")?;
+        let located = |bytes| Located {
+            bytes,
+            place: core.file_at(ip).and_then(|(file, offset)| place(file, offset)),
+            signal: core.signal,
+        };
         if let Some(dumped) = core.bytes_at(ip).and_then(|dumped| take(dumped, 0)) {
-            return Ok(dumped);
+            return Ok(located(dumped));
         }
         let (file, offset) = core
             .file_at(ip)
@@ -35,7 +72,7 @@ pub fn bytes_in(path: &Path, clue: Option<Clue>, mode: &mut Mode) -> Result<Vec<
                 file.display()
             )
         };
-        return take(&map(file).with_context(needs)?, offset).with_context(needs);
+        return take(&map(file).with_context(needs)?, offset).map(located).with_context(needs);
     }
     let Some(Clue::Place { position, object }) = clue else {
         bail!(
@@ -59,7 +96,19 @@ pub fn bytes_in(path: &Path, clue: Option<Clue>, mode: &mut Mode) -> Result<Vec<
         (mapped_from..end).contains(&offset).then_some(offset)
     };
     let offset = executable.filter_map(offset_in).next();
-    offset.and_then(|offset| take(&bytes, offset)).with_context(|| {
-        format!("{shown} has no code that fits the log: is it the very build of {object} that crashed?")
-    })
+    // The kernel cuts the name of a program short.
+    let is_named = |name: &str| {
+        path.file_name()
+            .is_some_and(|own| own.to_string_lossy().starts_with(name.split(".so").next().unwrap_or(name)))
+    };
+    if let Some(name) = object.rsplit('/').next().filter(|name| !name.contains(' ') && !is_named(name)) {
+        bail!("the log is about {name}, not {shown}: give that file, under that name");
+    }
+    offset
+        .and_then(|offset| {
+            Some(Located { bytes: take(&bytes, offset)?, place: place(path, offset), signal: None })
+        })
+        .with_context(|| {
+            format!("{shown} has no code that fits the log: is it the very build of {object} that crashed?")
+        })
 }

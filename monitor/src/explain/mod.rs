@@ -18,6 +18,8 @@ const MAX_INSTRUCTIONS: usize = 4;
 pub struct Explanation {
     pub bytes: String,
     pub instructions: Vec<Fragment>,
+    /// Where the bytes came from a file.
+    pub place: Option<locate::Place>,
     pub diagnosis: Diagnosis,
 }
 
@@ -30,15 +32,19 @@ pub fn explain(
 ) -> Result<Explanation> {
     let mut mode = if force_32_bit || paste::is_from_32_bit(text) { Mode::Bits32 } else { Mode::Bits64 };
     let clue = paste::read(text);
+    let mut located = locate::Located::default();
     let (bytes, mut instructions) = match (clue, file) {
         (Some(Clue::Bytes(bytes)), _) => (bytes, Vec::new()),
         (Some(Clue::Text(fragment)), _) => (Vec::new(), vec![fragment]),
-        (place, Some(file)) => (locate::bytes_in(file, place, &mut mode)?, Vec::new()),
+        (place, Some(file)) => {
+            located = locate::find(file, place, &mut mode)?;
+            (located.bytes, Vec::new())
+        }
         (Some(Clue::Place { object, .. }), None) => {
             bail!("this log has an address and no instruction bytes: add --file with the path of {object}")
         }
         (None, None) => bail!(
-            "found no instruction in that text: paste the line with its bytes (valgrind, dmesg's Code:, Go, Julia, the JVM, gdb) or bare hex, or give a core file with --file"
+            "found no instruction in that text: paste the line with its bytes (valgrind, dmesg's Code:, Go, Julia, the JVM, gdb's `x/i $pc`) or bare hex, or give a core file with --file"
         ),
     };
     let mut rest = &bytes[..];
@@ -53,10 +59,23 @@ pub fn explain(
         let says_something = instructions.is_empty() || fragment.mnemonic.is_some();
         instructions.extend(says_something.then_some(fragment));
     }
-    let diagnosis = advice::diagnose(&bytes, instructions.first(), paste::is_from_valgrind(text), this_cpu);
+    let names = [
+        (libc::SIGSEGV, "SIGSEGV"),
+        (libc::SIGBUS, "SIGBUS"),
+        (libc::SIGFPE, "SIGFPE"),
+        (libc::SIGABRT, "SIGABRT"),
+    ];
+    let other_signal = names
+        .into_iter()
+        .find(|(number, _)| located.signal == Some(*number))
+        .map(|(_, name)| name)
+        .or_else(|| paste::other_signal(text));
+    let diagnosis =
+        advice::diagnose(&bytes, instructions.first(), paste::is_from_valgrind(text), other_signal, this_cpu);
     Ok(Explanation {
         bytes: bytes.iter().take(15).map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(" "),
         instructions,
+        place: located.place,
         diagnosis,
     })
 }

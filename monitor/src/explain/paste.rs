@@ -66,6 +66,33 @@ fn bytes_from(text: &str) -> Vec<u8> {
     words(text).map_while(byte).collect()
 }
 
+/// A terminal may have broken a line in the middle of `0x48`.
+fn unwrapped(text: &str) -> String {
+    let join = |text: String, line: &str| {
+        let (before, after) =
+            (text.rsplit(' ').next().unwrap_or_default(), line.split(' ').next().unwrap_or_default());
+        let word = format!("{before}{after}");
+        let is_broken = word.len() <= 4 && word.starts_with("0x") && byte(&word).is_some() && after != "0";
+        format!("{text}{}{line}", if is_broken { "" } else { " " })
+    };
+    text.lines().filter(|line| !line.is_empty()).fold(String::new(), join)
+}
+
+/// The signal that a log names, if that is not SIGILL.
+pub fn other_signal(text: &str) -> Option<&'static str> {
+    let is_illegal = ["SIGILL", "llegal instruction", "invalid opcode", "unhandled instruction"]
+        .iter()
+        .any(|mark| text.contains(mark));
+    let others = [
+        ("SIGSEGV", "SIGSEGV"),
+        ("segfault at", "SIGSEGV"),
+        ("SIGBUS", "SIGBUS"),
+        ("SIGFPE", "SIGFPE"),
+        ("SIGABRT", "SIGABRT"),
+    ];
+    others.into_iter().find(|(mark, _)| !is_illegal && text.contains(mark)).map(|(_, name)| name)
+}
+
 fn some(bytes: Vec<u8>) -> Option<Clue> {
     (!bytes.is_empty()).then_some(Clue::Bytes(bytes))
 }
@@ -73,6 +100,8 @@ fn some(bytes: Vec<u8>) -> Option<Clue> {
 pub fn read(text: &str) -> Option<Clue> {
     let text = &anstream::adapter::strip_str(text)
         .to_string()
+        .replace("\\n", "\n")
+        .replace("\\t", "\t")
         .replace("&lt;", "<")
         .replace("&gt;", ">")
         .replace('\r', "\n");
@@ -80,7 +109,7 @@ pub fn read(text: &str) -> Option<Clue> {
     let labelled = || {
         after("instruction bytes:").find_map(|rest| {
             // The list may have been wrapped, but a number that merely follows it is no part of it.
-            let rest = rest.replace("\n>", " ");
+            let rest = unwrapped(&rest.lines().take(8).collect::<Vec<_>>().join("\n").replace("\n>", " "));
             let has_prefix = |word: &str| word.to_lowercase().starts_with("0x");
             let style = has_prefix(words(&rest).next()?);
             some(words(&rest).take_while(|word| has_prefix(word) == style).map_while(byte).collect())
@@ -236,6 +265,7 @@ mod tests {
         let pastes = [
             "c5 f1 ef c9",
             "C5F1EFC9",
+            "instruction bytes: 0xC5 0\nxF1 0xE\r\nF 0xC9\n48 more",
             "0xc5f1efc9",
             "0xC5, 0xF1, 0xEF, 0xC9",
             r"b'\xc5\xf1\xef\xc9'",

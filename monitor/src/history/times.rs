@@ -88,7 +88,10 @@ pub fn parse_time(text: &str, edge: Edge, now: Timestamp, zone: &TimeZone) -> Re
         .strip_prefix("an ")
         .or(amount.strip_prefix("a "))
         .map_or(amount.clone(), |unit| format!("1 {unit}"));
-    if let Ok(span) = amount.parse::<Span>() {
+    // `13:07:30` would read as a length of time too.
+    if let Ok(span) = amount.parse::<Span>()
+        && (amount != lower || !amount.contains(':'))
+    {
         return Ok(local_now
             .checked_sub(span)
             .ok()
@@ -144,6 +147,7 @@ mod tests {
                     "120m",
                     "10:00",
                     "10am",
+                    "10:00:00",
                     "Today 10:00 AM",
                     "2027-01-02T10:00",
                     "2027-01-02 09:00 UTC",

@@ -32,6 +32,7 @@ pub struct Symbol<'a> {
 pub enum Import {
     Named(Vec<u8>),
     ChosenBy(ElfAddress),
+    At(ElfAddress),
 }
 
 pub struct Catalog {
@@ -84,6 +85,10 @@ impl Catalog {
         self.segments.offset_of(address)
     }
 
+    pub fn address_of(&self, offset: FileOffset) -> Option<ElfAddress> {
+        self.segments.address_of(offset)
+    }
+
     /// A function may be given more than once.
     pub fn each_function(&self, mut each: impl FnMut(Symbol)) {
         self.read(|elf| {
@@ -130,9 +135,19 @@ impl Catalog {
 
     pub fn imports(&self) -> HashMap<u64, Import> {
         self.read(|elf| {
-            let import = |relocation: object::Relocation| match (relocation.target(), relocation.flags()) {
+            // Elsewhere such a slot is a variable, which may change.
+            let table = elf
+                .section_by_name(".got")
+                .map_or(0..0, |table| table.address()..table.address().saturating_add(table.size()));
+            let import = |relocation: object::Relocation, in_table: bool| match (
+                relocation.target(),
+                relocation.flags(),
+            ) {
                 (_, RelocationFlags::Elf { r_type: elf::R_X86_64_IRELATIVE }) => {
                     Some(Import::ChosenBy(ElfAddress(relocation.addend() as u64)))
+                }
+                (_, RelocationFlags::Elf { r_type: elf::R_X86_64_RELATIVE }) if in_table => {
+                    Some(Import::At(ElfAddress(relocation.addend() as u64)))
                 }
                 (
                     RelocationTarget::Symbol(index),
@@ -144,7 +159,7 @@ impl Catalog {
             };
             Some(
                 elf.dynamic_relocations()?
-                    .filter_map(|(slot, relocation)| Some((slot, import(relocation)?)))
+                    .filter_map(|(slot, relocation)| Some((slot, import(relocation, table.contains(&slot))?)))
                     .collect(),
             )
         })

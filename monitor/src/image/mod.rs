@@ -26,10 +26,10 @@ pub use go::GoTable;
 pub use libraries::Libraries;
 pub use lines::SourceLine;
 pub use mapping::{Backing, Change, FileId, Mapping, MappingEvent};
-pub use on_disk::{functions_in, source_lines_in};
+pub use on_disk::{address_in, functions_in, source_lines_in};
 pub use places::{KERNEL, MayRead, Moment, Place, Places, Site};
 pub use rule::{Registers, StackCopy};
-pub use symbols::{Function, demangle};
+pub use symbols::{Function, demangle, demangle_with_parameters};
 pub use unwinder::{Unwinder, Unwound};
 
 /// An address as the ELF file states it, and as `objdump -d` shows it.

@@ -26,3 +26,7 @@ pub fn functions_in(path: &Path, addresses: &[ElfAddress]) -> Vec<Option<Functio
 pub fn source_lines_in(path: &Path, addresses: &[ElfAddress]) -> Vec<Option<SourceLine>> {
     with_elf(path, addresses.len(), |elf, path| source_lines(elf, path, None, addresses))
 }
+
+pub fn address_in(path: &Path, offset: super::FileOffset) -> Option<ElfAddress> {
+    with_elf(path, 1, |elf, _| Some(vec![super::elf::Segments::of(elf).address_of(offset)])).pop()?
+}

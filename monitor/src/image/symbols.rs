@@ -242,7 +242,17 @@ pub fn demangle(name: &str) -> String {
     if let Ok(rust) = rustc_demangle::try_demangle(name) {
         return format!("{rust:#}");
     }
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    demangle_cpp(name, cpp_demangle::DemangleOptions::new().no_params().no_return_type())
+        .unwrap_or_else(|| name.to_owned())
+}
+
+/// `None` for a name that is not C++'s.
+pub fn demangle_with_parameters(name: &str) -> Option<String> {
+    demangle_cpp(name, cpp_demangle::DemangleOptions::new().no_return_type())
+        .filter(|_| rustc_demangle::try_demangle(name).is_err())
+}
+
+fn demangle_cpp(name: &str, options: cpp_demangle::DemangleOptions) -> Option<String> {
     let is_cpp = name.starts_with("_Z") && name.len() <= LONGEST_NAME;
     let cpp = is_cpp.then(|| {
         // A writer that fails at the limit, because substitutions can grow a name exponentially.
@@ -257,5 +267,5 @@ pub fn demangle(name: &str) -> String {
         let result = cpp_demangle::Symbol::new(name).ok()?.structured_demangle(&mut text, &options);
         (result.is_ok() || text.0.len() > LONGEST_NAME).then_some(text.0)
     });
-    cpp.flatten().unwrap_or_else(|| name.to_owned())
+    cpp.flatten()
 }

@@ -128,6 +128,12 @@ impl<'a> Report<'a> {
         };
         writeln!(out, "From {}", describe(self.now))?;
         self.earlier.map_or(Ok(()), |earlier| writeln!(out, "Against {}", describe(earlier)))?;
+        if self.now.intervals == 0 {
+            return writeln!(
+                out,
+                "Nothing was recorded then.  Without --since and --until it covers all that there is."
+            );
+        }
         if self.now.by.contains(&Dimension::Function) {
             writeln!(
                 out,

@@ -10,6 +10,7 @@ use super::{
 use crate::timing::{PartTimes, Split, Timing, TreeNode};
 
 const DETAILED: usize = 3;
+const ROWS_SHOWN: usize = 40;
 const NOTES_SHOWN: usize = 8;
 const BAR: u64 = 40;
 
@@ -30,9 +31,11 @@ fn shares(split: Split) -> [String; 4] {
 }
 
 fn table(out: &mut dyn Write, titles: &str, rows: Vec<Vec<String>>) -> io::Result<()> {
+    let more = rows.len().saturating_sub(ROWS_SHOWN);
     let titles: Vec<_> = titles.split(' ').map(String::from).collect();
     let to_right: Vec<_> = (1..=titles.len()).map(|column| column < titles.len()).collect();
-    write_table(out, &to_right, std::iter::once(titles).chain(rows))
+    write_table(out, &to_right, std::iter::once(titles).chain(rows.into_iter().take(ROWS_SHOWN)))?;
+    if more > 0 { writeln!(out, "and {more} more, which --json has") } else { Ok(()) }
 }
 
 fn tree_rows(nodes: &[TreeNode], depth: usize, rows: &mut Vec<Vec<String>>) {
@@ -84,10 +87,18 @@ pub fn write(out: &mut dyn Write, timing: &Timing) -> io::Result<()> {
             .into_iter()
             .chain(times)
             .chain(shares(part.split))
-            .chain([printable(&name(part)).into_owned()])
+            .chain([format!(
+                "{}{}",
+                printable(&name(part)),
+                if part.cut_short > 0 {
+                    format!(" ({} cut short)", grouped(part.cut_short))
+                } else {
+                    String::new()
+                }
+            )])
             .collect()
     };
-    let rows: Vec<_> = parts.iter().filter(|part| part.calls > 0 || !part.is_from_glob).map(row).collect();
+    let rows: Vec<_> = parts.iter().filter(|part| part.calls > 0 || !part.is_incidental).map(row).collect();
     let uncalled = (parts.len() - rows.len()) as u64;
     table(out, "CALLS TOTAL MIN MEDIAN P99 MAX CPU% BLOCK% QUEUE% IRQ% PART", rows)?;
     if timing.tree.iter().any(|node| !node.children.is_empty()) {
@@ -114,7 +125,8 @@ pub fn write(out: &mut dyn Write, timing: &Timing) -> io::Result<()> {
                     plural(part.recursive, "recursive call")
                 )
             }),
-            part.too_short
+            (part.cut_short > 0).then(|| format!("{name} ends in a tail call through a pointer, and {} ended at that jump before the callers had probes", plural(part.cut_short, "call"))),
+part.too_short
                 .then(|| format!("{name} is too short to resolve with probes: use `simdtop profile`")),
         ]
     };

@@ -45,13 +45,30 @@ fn write_sites(out: &mut dyn Write, sites: &[SiteReport]) -> io::Result<()> {
     write_table(out, &[true, true, false, false, false, false], sites.iter().map(line))
 }
 
-/// Lists at most `most` functions, the required ones first.
-pub fn write_file(
-    out: &mut dyn Write,
-    report: &FileReport,
-    target: Option<&Cpu>,
-    most: usize,
-) -> io::Result<()> {
+pub fn write_totals(out: &mut dyn Write, reports: &[FileReport], target: &Cpu) -> io::Result<()> {
+    let count =
+        |verdict| reports.iter().filter(|report| !report.is_library && report.verdict == verdict).count();
+    let [runs, unsure, fails, unread] =
+        [Some(Verdict::Runs), Some(Verdict::Unsure), Some(Verdict::Fails), None].map(count);
+    writeln!(
+        out,
+        "\nOn {}: {runs} run, {unsure} unsure, {fails} fail, {unread} could not be read.",
+        printable(&target.name)
+    )
+}
+
+pub fn write_verdict(out: &mut dyn Write, report: &FileReport, target: Option<&Cpu>) -> io::Result<()> {
+    let missing: Vec<_> = report
+        .libraries
+        .iter()
+        .filter(|library| library.path.is_none() && target.is_some())
+        .map(|library| library.name.as_str())
+        .collect();
+    let unjudged = if missing.is_empty() {
+        String::new()
+    } else {
+        format!("; not found, so not judged: {}", missing.join(" "))
+    };
     let verdict = match (report.verdict.zip(target), &report.because_of) {
         (None, _) => String::new(),
         (Some((Verdict::Runs, target)), _) => format!(": runs on {}", target.name),
@@ -66,7 +83,17 @@ pub fn write_file(
             )
         }
     };
-    writeln!(out, "{}", printable(&format!("{}{verdict}", report.path.display())))?;
+    writeln!(out, "{}", printable(&format!("{}{verdict}{unjudged}", report.path.display())))
+}
+
+/// Lists at most `most` functions, the required ones first.
+pub fn write_file(
+    out: &mut dyn Write,
+    report: &FileReport,
+    target: Option<&Cpu>,
+    most: usize,
+) -> io::Result<()> {
+    write_verdict(out, report, target)?;
     write_sites(out, &report.evidence)?;
     if report.lacking == Features::listed("abm") {
         field(out, "note", "without it, lzcnt does not crash: it gives wrong results")?;
@@ -93,8 +120,6 @@ pub fn write_file(
             String::new()
         },
     )?;
-    let missing = report.libraries.iter().filter(|library| library.path.is_none() && target.is_some());
-    field(out, "not found", missing.map(|library| library.name.as_str()).collect::<Vec<_>>().join(" "))?;
     let dirty: Vec<_> = report
         .functions
         .iter()
@@ -125,7 +150,7 @@ pub fn write_file(
 
 pub fn write_explanation(
     out: &mut dyn Write,
-    Explanation { bytes, instructions, diagnosis }: &Explanation,
+    Explanation { bytes, instructions, place, diagnosis }: &Explanation,
 ) -> io::Result<()> {
     let first = instructions.first();
     writeln!(
@@ -135,6 +160,20 @@ pub fn write_explanation(
         if first.is_some_and(|first| first.truncated) { "  (truncated)" } else { "" }
     )?;
     field(out, "bytes", bytes)?;
+    if let Some(place) = place {
+        let source =
+            place.file.as_ref().zip(place.line).map(|(file, line)| format!(" at {}:{line}", file_name(file)));
+        field(
+            out,
+            "at",
+            format!(
+                "{} in {}{}",
+                place.address,
+                super::words::location(Some(&place.object), place.function.as_deref()),
+                source.unwrap_or_default()
+            ),
+        )?;
+    }
     field(out, "width", first.and_then(|first| first.width).map_or("", |width| width.name()))?;
     field(out, "needs", first.map(|first| first.features).unwrap_or_default())?;
     field(out, "first in", diagnosis.cpus.join(", "))?;

@@ -90,6 +90,13 @@ impl Prober {
         })
     }
 
+    /// A forked child has copies of the breakpoints, which slow it and report nothing. Closing any link
+    /// takes them out of every process that no other link wants them in, so this gives links to close.
+    pub fn sweep(&self, file: &File, offsets: impl Iterator<Item = u64>) -> Result<Vec<OwnedFd>> {
+        let probes: Vec<_> = offsets.map(|offset| Probe { offset, cookie: u64::MAX, semaphore: 0 }).collect();
+        Ok(self.attach(std::process::id(), file, &probes)?.0)
+    }
+
     /// Gives the links, and the probes that the kernel refused. Of those at one place, the last runs first.
     pub fn attach(&self, pid: u32, file: &File, probes: &[Probe]) -> Result<(Vec<OwnedFd>, Vec<Probe>)> {
         let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
@@ -112,6 +119,9 @@ impl Prober {
                         ([], one) => refusals.extend(one),
                         (first, second) => pending.extend([second, first]),
                     }
+                }
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !self.is_multi => {
+                    anyhow::bail!("probes on this kernel need CAP_SYS_ADMIN ({error}): run simdtop with sudo")
                 }
                 Err(error) => {
                     return Err(error)

@@ -5,5 +5,19 @@
 mod links;
 mod safe;
 
+use anyhow::{Context, Result, ensure};
+
+use crate::{image::Mapping, process::Target};
 pub use links::{Closer, MAX_SINGLE_PROBES, Probe, Prober};
 pub use safe::{Trap, trap_on};
+
+/// Fails, with the reason, for a process that cannot be probed.
+pub fn mappings_of(&Target { pid, .. }: &Target) -> Result<Vec<Mapping>> {
+    let mappings = Mapping::list(pid)
+        .with_context(|| format!("cannot read the mappings of process {pid}: run with sudo"))?;
+    ensure!(
+        !mappings.is_empty(),
+        "process {pid} cannot be probed: it is a kernel thread, or its first thread has exited"
+    );
+    Ok(mappings)
+}

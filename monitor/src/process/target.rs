@@ -48,6 +48,16 @@ impl Target {
         self.folder.tasks().into_iter().flatten().flatten().map(|task| task.tid as u32).collect()
     }
 
+    pub fn children(&self) -> Vec<u32> {
+        self.folder
+            .tasks()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|task| task.children().unwrap_or_default())
+            .collect()
+    }
+
     pub fn uid(&self) -> Option<u32> {
         status_field(&self.folder, "Uid:", 1)
     }

@@ -6,10 +6,33 @@ use anyhow::{Result, bail};
 
 use super::launch::{self, CannotStart};
 
-/// The kernel restarts a call that gave this, unless a handler runs.
-pub const ERESTARTNOHAND: i64 = 514;
-
 pub type Regs = libc::user_regs_struct;
+
+/// An ignored signal ends some waits with EINTR, only because we trace the thread.
+#[derive(Default)]
+pub struct Restarts {
+    /// The place of the wait that was last restarted, and when that first happened.
+    first: Option<((u64, u64), std::time::Instant)>,
+}
+
+impl Restarts {
+    /// Has the kernel restart the call, unless a handler runs. Its timeout then starts over, so once that
+    /// has passed, or a second where we do not know it, the interruption stands. Gives whether `regs` has changed.
+    pub fn hide(&mut self, regs: &mut Regs) -> bool {
+        const ERESTARTNOHAND: i64 = 514;
+        if (regs.orig_rax as i64) < 0 || regs.rax as i64 != -i64::from(libc::EINTR) {
+            return false;
+        }
+        let is_epoll = matches!(regs.orig_rax as i64, libc::SYS_epoll_wait | libc::SYS_epoll_pwait);
+        let (place, timeout_ms) = ((regs.rip, regs.rsp), if is_epoll { regs.r10 as u32 } else { 1000 });
+        let first =
+            self.first.filter(|(known, _)| *known == place).unwrap_or((place, std::time::Instant::now()));
+        let restarts = first.1.elapsed().as_millis() <= timeout_ms.into();
+        (self.first, regs.rax) =
+            if restarts { (Some(first), -ERESTARTNOHAND as u64) } else { (None, regs.rax) };
+        restarts
+    }
+}
 
 /// By the number that instructions encode.
 pub fn register(regs: &mut Regs, number: usize) -> &mut u64 {

@@ -99,6 +99,7 @@ pub struct Core<'a> {
     files: Vec<(Range<u64>, u64, PathBuf)>,
     /// Of the thread that died.
     pub ip: Option<u64>,
+    pub signal: Option<i32>,
 }
 
 fn word(bytes: &[u8], index: usize) -> Option<u64> {
@@ -113,6 +114,8 @@ impl<'a> Core<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         /// Where `rip` is in a thread's status, in words.
         const RIP: usize = 14 + 16;
+        /// And the signal, in bytes.
+        const SIGNAL: usize = 12;
         let header = elf::FileHeader64::<LittleEndian>::parse(bytes)
             .ok()
             .filter(|header| header.e_machine(LittleEndian) == elf::EM_X86_64);
@@ -120,7 +123,7 @@ impl<'a> Core<'a> {
             .context("not the core of an x86-64 process")?
             .program_headers(LittleEndian, bytes)
             .context("a truncated core file")?;
-        let mut core = Self { segments: Vec::new(), files: Vec::new(), ip: None };
+        let mut core = Self { segments: Vec::new(), files: Vec::new(), ip: None, signal: None };
         for segment in segments {
             let start = segment.p_vaddr(LittleEndian);
             if segment.p_type(LittleEndian) == elf::PT_LOAD
@@ -135,7 +138,10 @@ impl<'a> Core<'a> {
             let mut notes = segment.notes(LittleEndian, bytes).context("a truncated core file")?;
             while let Some(note) = notes.as_mut().and_then(|notes| notes.next().ok()?) {
                 match note.n_type(LittleEndian) {
-                    elf::NT_PRSTATUS => core.ip = core.ip.or(word(note.desc(), RIP)),
+                    elf::NT_PRSTATUS if core.ip.is_none() => {
+                        (core.ip, core.signal) =
+                            (word(note.desc(), RIP), note.desc().get(SIGNAL).map(|&signal| signal.into()))
+                    }
                     elf::NT_FILE => core.files = mapped_files(note.desc()).unwrap_or_default(),
                     _ => {}
                 }

@@ -23,6 +23,7 @@ pub struct Request {
     /// Only the features that are present.
     pub quick: bool,
     pub sites: Option<Class>,
+    pub syntax: crate::isa::Syntax,
     /// List the functions, and those that return dirty.
     pub functions: bool,
 }
@@ -59,7 +60,14 @@ fn scan_input(input: Input, request: &Request) -> (Option<FileReport>, Vec<Input
     match result {
         Ok(Some(more)) => return (None, more),
         Ok(None) => report.judge(request),
-        Err(error) if error.is::<NotCode>() && !input.is_named => return (None, Vec::new()),
+        // A wheel is what a release would ship, so it must not pass unseen.
+        Err(error)
+            if error.is::<NotCode>()
+                && !input.is_named
+                && input.path.extension().is_none_or(|ending| ending != "whl") =>
+        {
+            return (None, Vec::new());
+        }
         Err(error) => report = FileReport { error: Some(format!("{error:#}")), ..FileReport::new(&input) },
     }
     (Some(report), Vec::new())

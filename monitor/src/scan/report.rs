@@ -92,6 +92,7 @@ struct Namer<'a> {
     binary: &'a Binary<'a>,
     path: Option<&'a Path>,
     member: Option<&'a str>,
+    syntax: Syntax,
 }
 
 impl Namer<'_> {
@@ -129,7 +130,7 @@ impl Namer<'_> {
             found.iter().map(|(_, instruction, _)| ElfAddress(instruction.ip())).collect();
         let mut lines =
             self.path.map(|path| source_lines_in(path, &addresses)).unwrap_or_default().into_iter();
-        let mut printer = Printer::new(Syntax::Intel);
+        let mut printer = Printer::new(self.syntax);
         let site = |((_, instruction, need), function): ((&Function, Instruction, _), _)| {
             let (file, line) = lines.next().flatten().map(|source| (source.file, source.line)).unzip();
             let address = format!("{:x}", self.binary.shown(instruction.ip()));
@@ -163,7 +164,8 @@ impl FileReport {
         member: Option<&str>,
         request: &Request,
     ) {
-        let (namer, all) = (Namer { binary, path, member }, || functions.0.iter().enumerate());
+        let (namer, all) =
+            (Namer { binary, path, member, syntax: request.syntax }, || functions.0.iter().enumerate());
         let need_of = |index, function, features: Features| {
             let parts = needs.of(index, function).into_iter().filter(|(part, _)| part.intersects(features));
             parts.map(|(_, need)| need).max().filter(|_| !request.quick)

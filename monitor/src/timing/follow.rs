@@ -1,6 +1,6 @@
 //! Follows the processes that are timed, to their end.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use std::{
     ffi::OsString,
@@ -14,7 +14,7 @@ use crate::{
     process::{
         Target,
         ticker::Ticker,
-        tracee::{ERESTARTNOHAND, Regs, Stop, Tracee, wait},
+        tracee::{Restarts, Stop, Tracee, wait},
     },
 };
 
@@ -40,6 +40,7 @@ impl Upkeep {
     fn run(&mut self, session: &mut Session) -> Result<()> {
         if self.ticker.ticks() {
             session.drain()?;
+            session.probe_returns()?;
             if self.refreshed.elapsed() >= REFRESH {
                 session.pids().into_iter().try_for_each(|pid| session.refresh(pid))?;
                 self.refreshed = Instant::now();
@@ -58,13 +59,14 @@ pub fn follow_processes(
     ready: impl FnOnce(),
 ) -> Result<()> {
     for target in targets {
-        Mapping::list(target.pid)
-            .with_context(|| format!("cannot read the mappings of process {}", target.pid))?;
+        crate::probe::mappings_of(target)?;
         session.refresh(target.pid)?;
     }
     session.check_names()?;
     session.switch_on()?;
     let (mut upkeep, mut second) = (Upkeep::new(None, duration), (Instant::now(), session.hits()?));
+    let (mut children, mut looked) =
+        (targets.iter().flat_map(Target::children).collect::<HashSet<_>>(), Instant::now());
     ready();
     while !upkeep.ticker.was_interrupted
         && !upkeep.ticker.has_timed_out
@@ -72,6 +74,17 @@ pub fn follow_processes(
     {
         std::thread::sleep(TICK);
         upkeep.run(session)?;
+        if looked.elapsed() >= REFRESH {
+            let before = std::mem::take(&mut children);
+            for target in targets {
+                let own = target.children();
+                if own.iter().any(|child| !before.contains(child)) {
+                    session.sweep(target.pid)?;
+                }
+                children.extend(own);
+            }
+            looked = Instant::now();
+        }
         if session.hits()? - second.1 > max_rate {
             session.note(format!("it ended early, because the probes fired more than {max_rate} times in a second and slowed the process: time a larger part, or raise --max-rate"));
             break;
@@ -100,10 +113,18 @@ struct Family {
     holds: HashMap<u32, Hold>,
     /// Those that have called exec.
     programs: HashSet<u32>,
+    restarts: Restarts,
+    on_waiting: fn(anyhow::Error),
 }
 
 /// Gives the status to exit with. If simdtop is killed, the command goes on.
-pub fn follow_command(session: &mut Session, words: &[OsString], duration: Option<Duration>) -> Result<u8> {
+/// `on_waiting` is told of a name that only a later library could have.
+pub fn follow_command(
+    session: &mut Session,
+    words: &[OsString],
+    duration: Option<Duration>,
+    on_waiting: fn(anyhow::Error),
+) -> Result<u8> {
     let (root, mut start) = Tracee::launch(words, false)?;
     session.switch_on()?;
     let mut upkeep = Upkeep::new(Some(root.0), duration);
@@ -112,6 +133,8 @@ pub fn follow_command(session: &mut Session, words: &[OsString], duration: Optio
         pids: HashMap::default(),
         holds: HashMap::from_iter([(root.0 as u32, Hold::Children)]),
         programs: HashSet::default(),
+        restarts: Restarts::default(),
+        on_waiting,
     };
     loop {
         match wait(-1) {
@@ -155,8 +178,17 @@ impl Family {
         } else {
             Hold::None
         };
-        if hold == Hold::None && pid == self.root.0 as u32 && self.programs.len() == 1 {
-            session.check_names()?;
+        if pid == self.root.0 as u32
+            && self.programs.len() == 1
+            && self.holds.get(&pid) == Some(&Hold::Loading)
+        {
+            match hold {
+                Hold::None => session.check_names()?,
+                Hold::Searching if !mentions(&STARTS_PROGRAMS) => {
+                    session.check_names().err().into_iter().for_each(self.on_waiting)
+                }
+                _ => {}
+            }
         }
         self.holds.insert(pid, hold);
         Ok(())
@@ -204,10 +236,9 @@ impl Family {
             }
             (Stop::Signal(number), _) => {
                 signal = number;
-                // An ignored signal interrupts a call only because we trace it. With a handler, this becomes EINTR again.
-                let regs = tracee.regs()?;
-                if regs.orig_rax as i64 >= 0 && regs.rax as i64 == -i64::from(libc::EINTR) {
-                    tracee.set_regs(&Regs { rax: -ERESTARTNOHAND as u64, ..regs })?;
+                let mut regs = tracee.regs()?;
+                if self.restarts.hide(&mut regs) {
+                    tracee.set_regs(&regs)?;
                 }
             }
             _ => {}

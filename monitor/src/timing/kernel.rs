@@ -60,6 +60,7 @@ pub struct Kernel {
     thresholds: Array<MapData, u64>,
     nodes: HashMap<MapData, u64, Words<{ size_of::<Node>() / 8 }>>,
     histograms: HashMap<MapData, u32, u64>,
+    resumes: HashMap<MapData, [u64; 2], u64>,
     cpus: PerCpuArray<MapData, Words<{ size_of::<TimingCpu>() / 8 }>>,
     pub cost_ns: [u64; 2],
 }
@@ -96,6 +97,7 @@ impl Kernel {
             thresholds: object.take("THRESHOLDS")?.try_into()?,
             nodes: object.take("NODES")?.try_into()?,
             histograms: object.take("HISTOGRAMS")?.try_into()?,
+            resumes: object.take("RESUMES")?.try_into()?,
             cpus: object.take("TIMING_CPUS")?.try_into()?,
             rings: object.take_rings(1)?,
             cost_ns: [0; 2],
@@ -153,6 +155,15 @@ impl Kernel {
     /// Shorter calls of that part are only added up.
     pub fn set_threshold(&mut self, part: usize, nanoseconds: u64) -> Result<()> {
         Ok(self.thresholds.set(part as u32, nanoseconds, 0)?)
+    }
+
+    /// Each PID and return address that tail calls have asked to have probed.
+    pub fn wanted_returns(&self) -> Vec<[u64; 2]> {
+        self.resumes.iter().flatten().filter(|(_, is_set)| *is_set == 0).map(|(key, _)| key).collect()
+    }
+
+    pub fn confirm_return(&mut self, key: [u64; 2]) -> Result<()> {
+        Ok(self.resumes.insert(key, 1, 0)?)
     }
 
     pub fn nodes(&self) -> Result<Vec<(u64, Node)>> {

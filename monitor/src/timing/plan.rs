@@ -31,7 +31,9 @@ pub struct Part {
     pub name: String,
     /// `None` for a span.
     pub object: Option<Arc<str>>,
-    pub is_from_glob: bool,
+    /// It came from a glob, or from the end of its name in a library, so without calls it is of no interest.
+    pub is_incidental: bool,
+    pub is_timed_from_callers: bool,
 }
 
 /// What holds across all processes.
@@ -40,6 +42,8 @@ pub struct Parts {
     pub follows_tail_calls: bool,
     pub list: Vec<Part>,
     pub notes: BTreeSet<String>,
+    /// Matches of a glob that have no place for a probe.
+    pub unprobed: Vec<String>,
 }
 
 impl Parts {
@@ -84,21 +88,18 @@ struct Planner<'a> {
 /// `files` are a process's, in the order that the loader searches them.
 pub fn make(files: &[Rc<Catalog>], file: usize, parts: &mut Parts) -> Result<Plan> {
     let (bytes, specs) = (vec![OnceCell::new(); files.len()], parts.specs.clone());
-    let mut planner = Planner {
-        files,
-        bytes: &bytes,
-        codes: HashMap::default(),
-        imports: HashMap::default(),
-        parts,
-        plan: Plan::default(),
-    };
+    let mut planner = Planner::new(files, &bytes, parts);
     for (index, spec) in specs.iter().enumerate() {
         let Some(end) = &spec.end else {
             planner.functions(file, index, &spec.start)?;
             continue;
         };
-        let part =
-            planner.parts.number(Part { name: spec.text.clone(), object: None, is_from_glob: false })?;
+        let part = planner.parts.number(Part {
+            name: spec.text.clone(),
+            object: None,
+            is_incidental: false,
+            is_timed_from_callers: false,
+        })?;
         for (point, kind) in [(&spec.start, Action::BEGIN), (end, Action::END)] {
             for (address, semaphore) in planner.addresses(file, point)? {
                 let spot = planner
@@ -123,7 +124,30 @@ pub fn make(files: &[Rc<Catalog>], file: usize, parts: &mut Parts) -> Result<Pla
     Ok(planner.plan)
 }
 
+/// The probes that see calls return to these addresses of a file.
+pub fn for_returns(file: &Rc<Catalog>, addresses: &[u64], parts: &mut Parts) -> Result<Vec<Option<Probe>>> {
+    let (files, bytes) = (std::slice::from_ref(file), [OnceCell::new()]);
+    let mut planner = Planner::new(files, &bytes, parts);
+    let probe = |&address: &u64| {
+        let Some(spot) = planner.code(0)?.after_call(address) else { return Ok(None) };
+        planner.add(0, spot, Action { kind: Action::RETURN, ..Action::default() }, 0)?;
+        Ok(planner.plan.probes.pop().map(|(_, probe)| probe))
+    };
+    addresses.iter().map(probe).collect()
+}
+
 impl<'a> Planner<'a> {
+    fn new(files: &'a [Rc<Catalog>], bytes: &'a [OnceCell<Vec<u8>>], parts: &'a mut Parts) -> Self {
+        Self {
+            files,
+            bytes,
+            codes: HashMap::default(),
+            imports: HashMap::default(),
+            parts,
+            plan: Plan::default(),
+        }
+    }
+
     fn code(&mut self, file: usize) -> Result<Rc<Code<'a>>> {
         if !self.codes.contains_key(&file) {
             let read = || {
@@ -212,29 +236,45 @@ impl<'a> Planner<'a> {
                     "no function of {} starts at {address:x}: give the address that objdump shows",
                     self.files[file].id.path.display()
                 );
-                (vec![names::Found { name: format!("sub_{address:x}"), address, is_ifunc: false }], false)
+                (
+                    vec![names::Found {
+                        name: format!("sub_{address:x}"),
+                        address,
+                        is_ifunc: false,
+                        is_partial: false,
+                    }],
+                    false,
+                )
             }
             _ => return Ok(()),
         };
-        for names::Found { name, address, is_ifunc } in found {
+        for names::Found { name, address, is_ifunc, is_partial } in found {
             let code = self.code(file)?;
             if code.binary.section_of(address).is_none() {
                 continue;
             }
             let object = Some(self.files[file].id.path.to_string_lossy().into());
-            let (part, mut is_probed) =
-                (self.parts.number(Part { name: name.clone(), object, is_from_glob })?, false);
+            let is_incidental = is_from_glob || is_partial && file != 0;
+            let (part, mut is_probed) = (
+                self.parts.number(Part {
+                    name: name.clone(),
+                    object,
+                    is_incidental,
+                    is_timed_from_callers: false,
+                })?,
+                false,
+            );
             for entry in if is_ifunc { code.choices(address) } else { vec![address] } {
-                is_probed |= self.function(file, entry, part, &name)?;
+                is_probed |= self.function(file, entry, part)?;
             }
             let why = if is_ifunc {
                 "its resolver's choices cannot be found"
             } else {
                 "no instruction that runs once a call is safe to probe, and its file has no direct call of it"
             };
-            match (is_probed, is_from_glob) {
+            match (is_probed, is_incidental) {
                 (true, _) => drop(self.plan.found.insert((spec, false))),
-                (false, true) => drop(self.parts.notes.insert(format!("{name} is not timed: {why}"))),
+                (false, true) => self.parts.unprobed.push(name),
                 (false, false) => bail!("cannot time {name}: {why}. Time its caller, or a span"),
             }
         }
@@ -242,7 +282,7 @@ impl<'a> Planner<'a> {
     }
 
     /// False where it has no place for an entry probe.
-    fn function(&mut self, file: usize, address: u64, part: u16, name: &str) -> Result<bool> {
+    fn function(&mut self, file: usize, address: u64, part: u16) -> Result<bool> {
         let code = self.code(file)?;
         let own = code.entry(address);
         let at_caller = |call: &Instruction| {
@@ -258,10 +298,8 @@ impl<'a> Planner<'a> {
         if entries.is_empty() {
             return Ok(false);
         }
-        if own.is_none() {
-            self.parts.notes.insert(format!("{name} starts with a loop or with code that is unsafe to probe, so only direct calls from its own file are timed"));
-        }
-        let reenters = if self.exits(file, address, name)? { Action::REENTERS } else { 0 };
+        self.parts.list[usize::from(part)].is_timed_from_callers |= own.is_none();
+        let reenters = if self.exits(file, address)? { Action::REENTERS } else { 0 };
         for (spot, flags) in entries {
             self.add(
                 file,
@@ -278,6 +316,7 @@ impl<'a> Planner<'a> {
         let (file, exports) =
             match self.imports.entry(file).or_insert_with(|| self.files[file].imports()).get(&slot) {
                 Some(Import::ChosenBy(resolver)) => (file, vec![(*resolver, true)]),
+                Some(Import::At(address)) => (file, vec![(*address, false)]),
                 Some(Import::Named(name)) => self
                     .files
                     .iter()
@@ -299,7 +338,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Probes every return that can end a call. Gives whether tail calls can lead back to its start.
-    fn exits(&mut self, home: usize, start: u64, name: &str) -> Result<bool> {
+    fn exits(&mut self, home: usize, start: u64) -> Result<bool> {
         let (mut pending, mut seen, mut reenters) =
             (vec![(home, start)], HashSet::from_iter([(home, self.code(home)?.start_of(start))]), false);
         while let Some((file, address)) = pending.pop() {
@@ -322,15 +361,11 @@ impl<'a> Planner<'a> {
                             .then_some((file, target)),
                     );
                 }
-                if ends_here && is_jump && self.parts.follows_tail_calls {
-                    self.parts.notes.insert(format!(
-                        "{name} has a tail call that cannot be followed, and such a call ends at the jump"
-                    ));
-                }
+                let flags = if is_jump && self.parts.follows_tail_calls { Action::AT_JUMP } else { 0 };
                 if let Some(spot) =
                     Spot::on(&instruction).filter(|_| ends_here && crate::isa::stops(&instruction))
                 {
-                    self.add(file, spot, Action { kind: Action::RETURN, ..Action::default() }, 0)?;
+                    self.add(file, spot, Action { kind: Action::RETURN, flags, ..Action::default() }, 0)?;
                 }
             }
         }

@@ -63,6 +63,8 @@ pub struct PartTimes {
     pub calls: u64,
     pub recursive: u64,
     pub unreturned: u64,
+    /// They were timed only up to a tail call through a pointer.
+    pub cut_short: u64,
     #[serde(flatten)]
     pub split: Split,
     pub self_s: f64,
@@ -74,7 +76,7 @@ pub struct PartTimes {
     pub histogram: Vec<Bucket>,
     pub slowest: Vec<SlowCall>,
     #[serde(skip)]
-    pub is_from_glob: bool,
+    pub is_incidental: bool,
 }
 
 #[derive(Serialize)]
@@ -178,6 +180,7 @@ pub fn make(kernel: &Kernel, parts: &Parts, slowest: &[Vec<Call>]) -> Result<Tim
             function: part.name.clone(),
             object: part.object.clone(),
             calls: sum(|node| node.entered),
+            cut_short: sum(|node| node.cut_short),
             recursive: sum(|node| node.recursive),
             unreturned: sum(|node| node.entered.saturating_sub(node.recursive + node.returned)),
             split: Times {
@@ -188,10 +191,11 @@ pub fn make(kernel: &Kernel, parts: &Parts, slowest: &[Vec<Call>]) -> Result<Tim
             }
             .into(),
             self_s: seconds(by_part[index].iter().map(|(key, node)| tree.own_ns(*key, node)).sum()),
-            too_short: p50_s.is_some_and(|median| median < SHORTEST_S.max(probe_cost_s[1] * PROBE_NOISE)),
+            too_short: sum(|node| node.cut_short) == 0
+                && p50_s.is_some_and(|median| median < SHORTEST_S.max(probe_cost_s[1] * PROBE_NOISE)),
             histogram: buckets.chunk_by(|a, b| octave(a) == octave(b)).map(merged).collect(),
             slowest: slowest.get(index).into_iter().flatten().map(slow).collect(),
-            is_from_glob: part.is_from_glob,
+            is_incidental: part.is_incidental,
             min_s,
             p50_s,
             p99_s,
@@ -199,15 +203,22 @@ pub fn make(kernel: &Kernel, parts: &Parts, slowest: &[Vec<Call>]) -> Result<Tim
         }
     };
     let mut functions: Vec<_> = parts.list.iter().enumerate().map(times).collect();
+    let from_callers = parts
+        .list
+        .iter()
+        .zip(&functions)
+        .filter(|(part, times)| part.is_timed_from_callers && (times.calls > 0 || !part.is_incidental));
+    let from_callers = from_callers.map(|(part, _)| format!("{} starts with a loop or with code that is unsafe to probe, so only direct calls from its own file are timed", part.name));
+    let unprobed = (!parts.unprobed.is_empty()).then(|| {
+        format!(
+            "{} of the matches have no safe place for a probe, such as {}",
+            parts.unprobed.len(),
+            parts.unprobed[0]
+        )
+    });
+    let notes = parts.notes.iter().cloned().chain(unprobed).chain(from_callers).collect();
     functions.sort_by(|a, b| b.split.wall_s.total_cmp(&a.split.wall_s).then(b.calls.cmp(&a.calls)));
     let (lost_calls, lost_records) =
         (kernel.total(|cpu| cpu.lost_calls)?, kernel.total(|cpu| cpu.lost_records)?);
-    Ok(Timing {
-        functions,
-        tree: tree.under(0),
-        probe_cost_s,
-        lost_calls,
-        lost_records,
-        notes: parts.notes.iter().cloned().collect(),
-    })
+    Ok(Timing { functions, tree: tree.under(0), probe_cost_s, lost_calls, lost_records, notes })
 }

@@ -42,6 +42,8 @@ pub struct Session<'a> {
     /// Of each part, the slowest first.
     slowest: Vec<Vec<Call>>,
     trace: Option<Trace<'a>>,
+    /// Return addresses that have been looked at.
+    returns: HashSet<[u64; 2]>,
     closer: Closer,
 }
 
@@ -55,7 +57,13 @@ impl<'a> Session<'a> {
     pub fn start(specs: Vec<Spec>, follows_tail_calls: bool, trace: Option<Trace<'a>>) -> Result<Self> {
         let (mut kernel, mut closer) = (Kernel::load()?, Closer::default());
         kernel.calibrate(&mut closer)?;
-        let parts = Parts { specs, follows_tail_calls, list: Vec::new(), notes: Default::default() };
+        let parts = Parts {
+            specs,
+            follows_tail_calls,
+            list: Vec::new(),
+            notes: Default::default(),
+            unprobed: Vec::new(),
+        };
         Ok(Self {
             kernel,
             parts,
@@ -65,6 +73,7 @@ impl<'a> Session<'a> {
             plans: HashMap::default(),
             processes: HashMap::default(),
             slowest: Vec::new(),
+            returns: HashSet::default(),
         })
     }
 
@@ -164,6 +173,64 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// Takes the breakpoints out of a process's children.
+    pub(super) fn sweep(&mut self, pid: u32) -> Result<()> {
+        self.closer = Closer::default();
+        let Some(process) = self.processes.get(&pid) else { return Ok(()) };
+        for file in &process.files {
+            let offsets =
+                process.probes.iter().filter(|(id, _)| *id == file.id).map(|(_, probe)| probe.offset);
+            self.closer.close(self.kernel.prober.sweep(&file.handle, offsets)?);
+        }
+        Ok(())
+    }
+
+    /// Where a tail call goes through a pointer, the end of the call is seen in its caller.
+    pub(super) fn probe_returns(&mut self) -> Result<()> {
+        let mut wanted = HashMap::<_, Vec<_>>::default();
+        for key @ [pid, address] in
+            self.kernel.wanted_returns().into_iter().filter(|key| self.returns.insert(*key))
+        {
+            let mapping = Mapping::list(pid)
+                .unwrap_or_default()
+                .into_iter()
+                .find(|mapping| mapping.addresses.contains(&address));
+            let Some((id, offset)) = mapping
+                .and_then(|mapping| Some((mapping.backing.file()?.clone(), mapping.file_offset(address))))
+            else {
+                continue;
+            };
+            wanted.entry((pid as u32, id)).or_default().push((key, offset));
+        }
+        for ((pid, id), places) in wanted {
+            let Some((file, process)) =
+                self.catalogs.get(&id).and_then(Option::as_ref).zip(self.processes.get_mut(&pid))
+            else {
+                continue;
+            };
+            let addresses: Vec<_> = places
+                .iter()
+                .map(|(_, offset)| file.address_of(*offset).map_or(0, |address| address.0))
+                .collect();
+            for ((key, _), probe) in
+                places.into_iter().zip(plan::for_returns(file, &addresses, &mut self.parts)?)
+            {
+                let Some(probe) =
+                    probe.filter(|_| self.kernel.prober.is_multi || process.probes.len() < MAX_SINGLE_PROBES)
+                else {
+                    continue;
+                };
+                let (links, refused) = self.kernel.prober.attach(pid, &file.handle, &[probe])?;
+                process.probes.insert((id.clone(), probe));
+                process.links.extend(links);
+                if refused.is_empty() {
+                    self.kernel.confirm_return(key)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// The points that no file has had: of one process, or of any.
     pub(super) fn missing(&self, pid: Option<u32>) -> impl Iterator<Item = &Point> {
         let is_found = move |key| {
@@ -197,7 +264,7 @@ impl<'a> Session<'a> {
                         .collect()
                 )
             ),
-            What::Function(name, _) if files().any(|file| file.has_inlined(names::last_word(name))) => {
+            What::Function(name, _) if files().any(|file| file.has_inlined(&names::last_word(name))) => {
                 anyhow!(
                     "{text} was inlined, and has no code of its own: time a span of its caller's source lines, such as file.c:10..20"
                 )

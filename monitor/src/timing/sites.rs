@@ -121,6 +121,16 @@ impl<'a> Code<'a> {
         best
     }
 
+    /// A place just after a call, while its return address is still below the stack pointer.
+    pub fn after_call(&self, address: u64) -> Option<Spot> {
+        let (all, index) = self.listing(address)?;
+        let block = Self::block(&all, index);
+        let spot = block[..block.iter().position(moves_stack).map_or(block.len(), |last| last + 1)]
+            .iter()
+            .find_map(Spot::on)?;
+        Some(Spot { frame_offset: -8, ..spot })
+    }
+
     /// The direct calls and tail calls of a function.
     pub fn callers(&self, address: u64) -> Vec<Instruction> {
         use rayon::prelude::*;

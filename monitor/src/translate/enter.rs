@@ -8,7 +8,7 @@ use super::{Hit, Next, Observer, block, cpuid, emit::Ip, tracer::Tracer};
 use crate::process::tracee::{Regs, Tracee};
 use crate::{
     image::Mapping,
-    isa::{Mode, Upper, decoder, upper_effect},
+    isa::{Cpu, Features, Mode, Upper, decoder, upper_effect},
 };
 
 const PR_SET_PTRACER_ANY: u64 = u64::MAX;
@@ -50,8 +50,20 @@ impl Tracer {
             Next::Stop => return self.leave_stopped(tracee, regs, observer),
         }
         let Some(space) = self.spaces.get_mut(&id) else { return Ok(()) };
+        observer.runs(&mapping);
+        // A program takes a key as proof that the CPU has them, so the call must fail.
+        let lacks_keys = |cpu: &Cpu| !cpu.has(Features::listed("pku"));
+        if instruction.code() == Code::Syscall
+            && regs.rax == libc::SYS_pkey_alloc as u64
+            && self.settings.pose_as.as_ref().is_some_and(lacks_keys)
+        {
+            regs.rax = u64::MAX;
+        }
         if let Some(cpu) = self.settings.pose_as.as_ref().filter(|_| block::asks_cpu(&instruction)) {
-            cpuid::answer(cpu, instruction.code(), &mut regs);
+            // Some leaves tell which CPU asks.
+            let stat = procfs::process::Process::new(tracee.0).and_then(|thread| thread.stat());
+            let own = stat.ok().and_then(|stat| stat.processor).unwrap_or(0) as u32;
+            crate::capture::on_cpu(own, || cpuid::answer(cpu, instruction.code(), &mut regs));
             space.count_emulated(&instruction, mapping);
             return self.go_on(tracee, Regs { rip: instruction.next_ip(), ..regs }, observer);
         }

@@ -58,6 +58,10 @@ impl Tracer {
         observer: &mut dyn Observer,
     ) -> Result<()> {
         let (child, (thread, space)) = (parent.other_thread()?, self.parts(parent)?);
+        // What was read is then its exit status.
+        if parent.is_exiting() {
+            return Err(io::Error::from_raw_os_error(libc::ESRCH).into());
+        }
         let flags = clone_flags(space, regs.orig_rax, regs);
         let has = |flag: i32| flags & flag as u64 != 0;
         let ip = space.position(*regs, thread.area)?.regs.rip;

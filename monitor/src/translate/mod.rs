@@ -80,6 +80,9 @@ pub trait Observer {
         false
     }
 
+    /// Told of each mapping whose code runs, at least once.
+    fn runs(&self, _mapping: &Mapping) {}
+
     fn hit(&mut self, _hit: Hit) -> Next {
         Next::GoOn
     }

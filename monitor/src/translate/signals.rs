@@ -2,7 +2,10 @@
 //! unwinders and core files see its own addresses.
 
 use anyhow::Result;
-use std::io;
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use super::{
     Observer,
@@ -10,12 +13,13 @@ use super::{
     syscalls::Call,
     tracer::Tracer,
 };
-use crate::process::tracee::{ERESTARTNOHAND, Regs, SignalInfo, Tracee};
+use crate::process::tracee::{Regs, Restarts, SignalInfo, Tracee};
 
 const TRAP_TRACE: i32 = 2;
 const MAX_NESTING: usize = 64;
 /// A timer that fires this often in a row, each time before a handler's return has led anywhere, leaves the program no time to run.
 const FLOOD: u32 = 4;
+const SOON: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct Signals {
@@ -24,9 +28,12 @@ pub struct Signals {
     saved_mask: Option<u64>,
     /// The dirty state of the code that each running handler interrupted. A handler starts clean.
     pub interrupted: Vec<u32>,
-    /// Where in the copy the last handler returned to.
-    pub returned_to: u64,
+    /// Where in the copy the last handler returned to, and when.
+    pub returned: Option<(u64, Instant)>,
+    /// The last tick's signal and timer.
+    timer: (i32, u32),
     flooding: u32,
+    restarts: Restarts,
     /// A timer's signal that waits for the next one to merge with, or else is sent again.
     held: Option<SignalInfo>,
     resent: Option<SignalInfo>,
@@ -59,8 +66,12 @@ impl Signals {
         let is_tick = info.code == libc::SI_TIMER
             || info.code == libc::SI_KERNEL
                 && matches!(info.number, libc::SIGALRM | libc::SIGPROF | libc::SIGVTALRM);
-        self.flooding = if is_tick && regs.rip == self.returned_to { self.flooding + 1 } else { 0 };
-        self.held.take_if(|held| held.number == info.number && is_tick);
+        let timer_of = |info: &SignalInfo| (info.number, info.address as u32);
+        let is_same = std::mem::replace(&mut self.timer, timer_of(&info)) == timer_of(&info);
+        let is_stuck =
+            self.returned.is_some_and(|(address, time)| address == regs.rip && time.elapsed() < SOON);
+        self.flooding = if is_tick && is_same && is_stuck { self.flooding + 1 } else { 0 };
+        self.held.take_if(|held| is_tick && timer_of(held) == timer_of(&info));
         let holds = self.flooding > FLOOD && self.held.is_none();
         self.held = self.held.or(holds.then_some(info));
         Ok(holds)
@@ -76,12 +87,8 @@ impl Signals {
         let Some((raw, position)) = self.delivering.take() else { return Ok(()) };
         if (regs.rip, regs.rsp) == (position.regs.rip, position.regs.rsp) {
             *regs = raw;
-            // An ignored signal interrupts a call only because we trace it.
-            if position.point.is_after_syscall
-                && raw.rax as i64 == -i64::from(libc::EINTR)
-                && raw.orig_rax as i64 >= 0
-            {
-                regs.rax = -ERESTARTNOHAND as u64;
+            if position.point.is_after_syscall {
+                self.restarts.hide(regs);
             }
             return Ok(());
         }
@@ -110,6 +117,7 @@ impl Tracer {
                 "simdtop cannot decode the instruction before {:x}, which may be APX or AVX10.2",
                 regs.rip
             )),
+            libc::SIGTRAP if info.code == TRAP_TRACE => Some("it single-steps itself".into()),
             libc::SIGTRAP | libc::SIGSYS if is_fault && is_in_routine => {
                 Some("its sandbox forbids a system call that simdtop needs".into())
             }

@@ -27,6 +27,7 @@ pub const WATCHED: &[i64] = &[
     libc::SYS_clone3,
     libc::SYS_seccomp,
     libc::SYS_prctl,
+    libc::SYS_pkey_alloc,
 ];
 
 /// Of `rip` in a signal's frame, from the stack pointer at `rt_sigreturn`.
@@ -124,7 +125,7 @@ impl Tracer {
                     let own_ip = u64::from_le_bytes(own_ip);
                     let offset = space.cache.way_in(own_ip);
                     space.memory.write_all_at(&space.address(offset).to_le_bytes(), place)?;
-                    thread.signals.returned_to = space.address(offset);
+                    thread.signals.returned = Some((space.address(offset), std::time::Instant::now()));
                     thread.call = Some(Call::Return { at: regs.rip, frame: regs.rsp, own_ip });
                 }
 

@@ -82,6 +82,10 @@ impl Tracer {
         let mut ticker = Ticker::start(TICK, Some(self.root.0), self.settings.duration);
         self.follow_all(&mut ticker, observer)?;
         self.was_cut_short |= ticker.has_timed_out;
+        // Those that were kept for a thread which died before it could start.
+        for space in std::mem::take(&mut self.spaces).into_values().filter(|_| self.settings.counts) {
+            observer.ended(space.finish()?);
+        }
         Ok(self.start.check()?)
     }
 
@@ -219,7 +223,8 @@ impl Tracer {
                 self.enter(tracee, position.regs, observer)
             }
             // Its request is still queued, and must be taken first. A blocked signal is queued again.
-            Stop::Signal(signal) if is_asking => {
+            // But SIGCONT has cancelled it.
+            Stop::Signal(signal) if is_asking && signal != libc::SIGCONT => {
                 Ok(thread.signals.block(tracee).and_then(|()| tracee.resume(signal))?)
             }
             Stop::Paused if is_asking => Ok(tracee.resume(0)?),
@@ -227,7 +232,11 @@ impl Tracer {
                 self.place(tracee, regs)?;
                 Ok(tracee.stay_suspended()?)
             }
-            Stop::Signal(signal) => self.on_signal(tracee, regs, signal, observer),
+            Stop::Signal(signal) => thread
+                .signals
+                .unblock(tracee)
+                .map_err(Into::into)
+                .and_then(|()| self.on_signal(tracee, regs, signal, observer)),
             Stop::Syscall => self.on_syscall_stop(tracee, regs, observer),
             Stop::Cloned => {
                 self.on_clone(tracee, &regs, observer)?;

@@ -139,13 +139,18 @@ impl Armed {
         is_news
     }
 
-    /// A child that was forked has copies of the breakpoints, which only removing them takes out.
-    pub fn renew(&mut self, pid: u32) {
-        for shard in self.shards.iter_mut().filter(|shard| shard.pid == pid) {
-            self.closer.close(shard.links.drain(..));
-            shard.is_new = true;
-        }
+    /// Takes the breakpoints out of a process's children.
+    pub fn sweep(&mut self, pid: u32) -> Result<()> {
+        // One sweep at a time, however fast it forks.
         self.closer = Closer::default();
+        for shard in self.shards.iter().filter(|shard| shard.pid == pid && !shard.links.is_empty()) {
+            let offsets = self.blocks[shard.blocks.clone()]
+                .iter()
+                .filter(|block| !block.has_run)
+                .filter_map(|block| block.probe.ok());
+            self.closer.close(self.prober.sweep(&self.files[shard.file].catalog.handle, offsets)?);
+        }
+        Ok(())
     }
 
     /// Works for one turn, first on the probes that must go. Gives whether all is up to date.

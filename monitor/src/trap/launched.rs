@@ -18,7 +18,7 @@ use crate::{
 const STACK_BYTES: usize = 256 << 10;
 
 pub struct Launched<'a> {
-    wanted: Wanted,
+    wanted: &'a Wanted,
     after_hit: Next,
     is_done: bool,
     seen: HashSet<SiteKey>,
@@ -30,7 +30,7 @@ pub struct Launched<'a> {
 }
 
 impl<'a> Launched<'a> {
-    pub fn new(wanted: Wanted, after_hit: Next, syntax: Syntax, sink: Sink<'a>) -> Self {
+    pub fn new(wanted: &'a Wanted, after_hit: Next, syntax: Syntax, sink: Sink<'a>) -> Self {
         Self {
             wanted,
             after_hit,
@@ -54,6 +54,10 @@ impl Observer for Launched<'_> {
             && !self.is_done
             && self.wanted.covers(&mapping.backing)
             && !self.seen.contains(&site_key(pid, mapping, instruction))
+    }
+
+    fn runs(&self, mapping: &Mapping) {
+        let _ = self.wanted.has_covered() || self.wanted.covers(&mapping.backing);
     }
 
     fn hit(

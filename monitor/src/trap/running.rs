@@ -70,6 +70,16 @@ pub fn watch(
         DeepCapture::start_with(settings, Some(RING_BYTES), |object| Prober::load(object, "on_trap"))?;
     targets.iter().try_for_each(|target| capture.attach(target))?;
     let ((messages, inbox), (stop, stopped)) = (channel(), channel());
+    for target in targets {
+        // They name a site even if its process has ended by then.
+        for mapping in crate::probe::mappings_of(target)? {
+            let _ = messages.send(Message::Mapping(MappingEvent {
+                pid: target.pid,
+                time_ns: 0,
+                change: Change::Map(mapping),
+            }));
+        }
+    }
     let mappings = targets.iter().map(|target| (target.pid, None)).collect();
     let intake = Intake {
         capture,
@@ -153,7 +163,7 @@ impl Intake<'_> {
                 .extract_if(|_, (_, born)| born.elapsed() > WORKER_AGE)
                 .map(|(_, (parent, _))| parent)
                 .collect();
-            parents.into_iter().for_each(|parent| self.armed.renew(parent));
+            parents.into_iter().try_for_each(|parent| self.armed.sweep(parent))?;
             let is_early = start.elapsed() < HEAD_START;
             let is_armed = !is_early && self.armed.update()?;
             if is_armed && announced.replace(self.armed.blocks.len()) != Some(self.armed.blocks.len()) {
@@ -183,18 +193,7 @@ impl Intake<'_> {
             }
         }
         for (&pid, mappings) in self.mappings.iter_mut().filter(|(_, mappings)| mappings.is_none()) {
-            let listed = Mapping::list(pid).or_else(|error| {
-                if error.kind() == std::io::ErrorKind::PermissionDenied { Err(error) } else { Ok(Vec::new()) }
-            });
-            self.armed.cover(
-                pid,
-                mappings.insert(
-                    listed.with_context(|| {
-                        format!("cannot read the mappings of process {pid}: run with sudo")
-                    })?,
-                ),
-                self.wanted,
-            );
+            self.armed.cover(pid, mappings.insert(Mapping::list(pid).unwrap_or_default()), self.wanted);
         }
         for (deep, stack) in samples {
             let sites = self.new_sites(&deep.sample, deep.registers[16]).unwrap_or_default();

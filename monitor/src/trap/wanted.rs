@@ -1,5 +1,7 @@
 //! Which instructions to report, and in which libraries.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use crate::{
     image::{Backing, Libraries},
     isa::{Class, Instruction},
@@ -31,20 +33,31 @@ impl Kind {
     }
 }
 
-#[derive(Clone)]
 pub struct Wanted {
     pub kind: Kind,
-    pub only: Vec<Libraries>,
-    pub exclude: Vec<Libraries>,
+    only: Vec<Libraries>,
+    exclude: Vec<Libraries>,
+    has_covered: AtomicBool,
 }
 
 impl Wanted {
+    pub fn new(kind: Kind, only: Vec<Libraries>, exclude: Vec<Libraries>) -> Self {
+        Self { kind, has_covered: only.is_empty().into(), only, exclude }
+    }
+
+    /// False until `--only` has matched a library.
+    pub fn has_covered(&self) -> bool {
+        self.has_covered.load(Relaxed)
+    }
+
     pub fn covers(&self, backing: &Backing) -> bool {
         let path = backing
             .file()
             .filter(|_| !backing.is_generated())
             .map_or("generated".into(), |file| file.path.to_string_lossy());
         let any = |globs: &[Libraries]| globs.iter().any(|glob| glob.holds(&path));
-        (self.only.is_empty() || any(&self.only)) && !any(&self.exclude)
+        let covers = (self.only.is_empty() || any(&self.only)) && !any(&self.exclude);
+        self.has_covered.fetch_or(covers, Relaxed);
+        covers
     }
 }

@@ -133,9 +133,11 @@ fn a_full_table_is_counted() -> Result<()> {
         eventually("the report", || Ok(serde_json::from_slice(&fs::read("/tmp/full")?).ok()))?;
     ensure!(line["health"]["table_full"].as_u64() > Some(0), "{}", line["health"]);
     ensure!(
-        Total::of_pid(&[line], truth["pid"].clone()).cpu_s
+        Total::of_pid(std::slice::from_ref(&line), truth["pid"].clone()).cpu_s
             >= 0.98 * truth["cpu_s"].as_f64().unwrap_or(f64::NAN),
-        "CPU time is missing"
+        "CPU time is missing: {} of {truth}, {}",
+        Total::of_pid(std::slice::from_ref(&line), truth["pid"].clone()).cpu_s,
+        line["health"]
     );
     Ok(())
 }

@@ -16,7 +16,10 @@ tests![
 ];
 
 fn nothing_installed_fails_on_v2() -> Result<()> {
-    let files = scan(&Scratch::new()?, "--target x86-64-v2 /usr/bin /usr/sbin /usr/lib /usr/libexec")?;
+    let files = scan(
+        &Scratch::new()?,
+        "--target x86-64-v2 /usr/bin /usr/sbin /usr/lib /usr/libexec $(python3 -c 'import numpy; print(*numpy.__path__)')",
+    )?;
     let with = |verdict: &str| {
         files.iter().filter(|file| file["verdict"] == verdict).map(|file| &file["path"]).collect::<Vec<_>>()
     };
@@ -155,6 +158,7 @@ fn real_crashes_are_explained() -> Result<()> {
         let answer = scratch.shell(&format!("$simdtop explain --json {source}")).json()?;
         ensure!(answer["instructions"][0]["features"][0] == "xop", "{source}: {answer}");
     }
+    ensure!(scratch.shell("$simdtop explain core").text()?.contains("in main (dies)"));
     ensure!(scan(&scratch, "core")?.iter().any(|file| file["required"][0] == "xop"));
     Ok(())
 }

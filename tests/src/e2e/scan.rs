@@ -7,6 +7,7 @@ use simdtop_tests::{Run, Scratch, need_avx2, simdtop, workload};
 tests![
     a_v3_build_fails_with_its_first_sites,
     checked_and_cloned_code_is_dispatched,
+    a_check_does_not_excuse_a_v3_build,
     tables_are_not_code_and_hints_need_nothing,
     a_library_and_a_note_decide_too,
     targets_come_from_names_and_saved_files,
@@ -179,4 +180,18 @@ fn a_process_includes_its_generated_code() -> Result<()> {
         };
         Ok((has("generated") && has("libc.so")).then_some(()))
     })
+}
+
+fn a_check_does_not_excuse_a_v3_build() -> Result<()> {
+    let scratch = Scratch::with(
+        "echo 'struct A { virtual int f(int n) { return n * 1.5; } }; A *volatile a; int main(int n, char **) { a = new A; return a->f(n); }' >virtual.cc
+         c++ -O2 -march=x86-64-v3 -static -s virtual.cc -o virtual
+         echo '__attribute__((target_clones(\"avx512f\", \"default\"))) int f(int n) { return n * 1.5; } int main(int n) { return f(n); }' | cc -w -O2 -march=x86-64-v3 -xc - -o cloned
+         cc -O2 -flto -c $programs/sum.c",
+    )?;
+    ensure!(
+        scan(&scratch, "-t v2 --no-libraries virtual cloned")?.iter().all(|file| file["verdict"] == "fails")
+    );
+    ensure!(scratch.shell("$simdtop scan -t v2 sum.o").fails_with(2)?.contains("LTO"));
+    Ok(())
 }

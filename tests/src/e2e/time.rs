@@ -15,6 +15,7 @@ tests![
     a_running_process_a_trace_and_the_budget,
     unknown_names_get_reasons,
     goroutines,
+    a_tail_call_through_a_pointer_and_data_in_a_function,
 ];
 
 fn built() -> Result<Scratch> {
@@ -86,7 +87,8 @@ fn recursion_jumps_and_exceptions() -> Result<()> {
     );
     part(&time(&scratch, "leaps -- ./timed leaps")?, "leaps", (100, 25), 100.0).map(drop)?;
     for name in ["shop::risky", "risky", "'shop::risky(int)'", "throws:_ZN4shop5riskyEi"] {
-        part(&time(&scratch, &format!("{name} -- ./throws"))?, "shop::risky", (300, 100), 0.0).map(drop)?;
+        let shown = if name.contains('(') { "shop::risky(int)" } else { "shop::risky" };
+        part(&time(&scratch, &format!("{name} -- ./throws"))?, shown, (300, 100), 0.0).map(drop)?;
         ensure!(std::fs::read_to_string(scratch.path("out"))? == "200 100\n");
     }
     Ok(())
@@ -179,5 +181,15 @@ fn goroutines() -> Result<()> {
     ensure!(nap("min_s") > 0.0095 && nap("blocked_s") > 0.38 && nap("on_cpu_s") < 0.1, "{times}");
     part(&times, "main.deep", (4040, 0), 0.0).map(drop)?;
     ensure!(std::fs::read_to_string(scratch.path("out"))? == "4000\n");
+    Ok(())
+}
+
+fn a_tail_call_through_a_pointer_and_data_in_a_function() -> Result<()> {
+    let scratch = built()?;
+    let cut_short =
+        part(&time(&scratch, "forwards -- ./timed forwards")?, "forwards", (300, 0), 1000.0)?("cut_short");
+    ensure!((1.0..140.0).contains(&cut_short), "{cut_short}");
+    time(&scratch, "table inlined -- ./timed data")?;
+    ensure!(std::fs::read_to_string(scratch.path("out"))? == "c3 c3\n");
     Ok(())
 }

@@ -30,6 +30,12 @@ each_opcode:
     alone vpaddd ymm0, ymm0, ymm2
     alone vmovups [rdi + 32], ymm0
     alone vmovaps [rdi + 64], ymm1
+    xor eax, eax
+    mov r8d, 5
+    jc 3f
+    xchg rax, r8
+    vpcmpeqb ymm4, ymm4, ymm4
+3:  mov [rdi], eax
     alone vpor ymm0, ymm0, ymm1
     alone vpshufd ymm0, ymm0, 0x1b
     alone vmovdqu [rdi + 96], ymm0

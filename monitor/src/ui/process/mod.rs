@@ -205,7 +205,7 @@ impl ProcessScreen {
         if let Some((code, profile)) = self.code.as_mut().zip(self.profile.as_ref()) {
             return code.draw(frame, tabs.union(body), profile, self.look);
         }
-        if let Some(items) = self.trapping.as_ref().map(trap::Trapping::items) {
+        if let Some(items) = self.trapping.as_ref().map(|trapping| trapping.items(area.width)) {
             self.selected = None;
             return self.cursor.draw(frame, tabs.union(body), items.len(), |index| items[index].line.clone());
         }

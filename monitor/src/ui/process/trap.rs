@@ -7,7 +7,10 @@ use super::lists::Item;
 use crate::{
     host::cpu::widest,
     isa::{Syntax, Width},
-    output::{catches::Catches, words::printable},
+    output::{
+        catches::Catches,
+        words::{printable, wrap},
+    },
     process::Target,
     trap::{Catch, Kind, News, Wanted, is_runtime, watch},
 };
@@ -53,7 +56,7 @@ impl Trapping {
             };
             let result = Target::find(pid).and_then(|target| {
                 let kind = Kind::Class(class.parse().map_err(anyhow::Error::msg)?);
-                watch(&[target], &Wanted { kind, only: Vec::new(), exclude: Vec::new() }, syntax, take)
+                watch(&[target], &Wanted::new(kind, Vec::new(), Vec::new()), syntax, take)
             });
             update(&|report| {
                 report.status = vec![result.as_ref().map_or_else(
@@ -68,11 +71,11 @@ impl Trapping {
         Self(report)
     }
 
-    pub fn items(&self) -> Vec<Item> {
+    pub fn items(&self, width: u16) -> Vec<Item> {
         let report = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let sites = String::from_utf8_lossy(&report.sites.concat()).into_owned();
-        let lines = report
-            .status
+        let status: Vec<_> = report.status.iter().flat_map(|line| wrap(line, width.into())).collect();
+        let lines = status
             .iter()
             .map(String::as_str)
             .chain(sites.lines())

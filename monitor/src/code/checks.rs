@@ -1,0 +1,70 @@
+//! Finds the functions that learn what the CPU has: from `cpuid`, from a function that does, or from a variable that one sets.
+
+use foldhash::HashSet;
+
+use super::{
+    binary::Binary,
+    functions::{Function, Use},
+};
+
+/// A function this small that learns something of the CPU is taken to return it.
+const SMALL_FUNCTION: u64 = 400;
+/// One this small that calls such a function is taken to store the answer.
+const SETUP_FUNCTION: u64 = 4096;
+/// A feature word may be a field this far into a variable whose address is taken.
+const FIELD_REACH: u64 = 64;
+
+/// For each function, the functions that it calls or takes the address of.
+pub type Calls = Vec<Vec<(u32, Use)>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Check {
+    None,
+    /// It calls for the answer.
+    ByCall,
+    Itself,
+}
+
+pub fn find(binary: &Binary, all: &[Function], calls: &Calls) -> Vec<Check> {
+    let mut checks: Vec<_> =
+        all.iter().map(|function| if function.asks_cpu { Check::Itself } else { Check::None }).collect();
+    let mut words = HashSet::default();
+    for round in 0..4 {
+        let tells: Vec<_> = all
+            .iter()
+            .zip(&checks)
+            .map(|(function, &check)| {
+                function.asks_cpu || check != Check::None && function.size() <= SMALL_FUNCTION
+            })
+            .collect();
+        for (index, function) in all.iter().enumerate() {
+            let asks = function.asks_cpu
+                || calls[index].iter().any(|&(callee, kind)| {
+                    tells[callee as usize] && (kind <= Use::Calls || all[callee as usize].asks_cpu)
+                });
+            let reads = function.uses.iter().any(|&(address, kind)| {
+                matches!(kind, Use::Reads | Use::TakesAddress) && words.contains(&(address / 4))
+            });
+            checks[index] = checks[index].max(if reads {
+                Check::Itself
+            } else if asks {
+                Check::ByCall
+            } else {
+                Check::None
+            });
+            let sets_up = function.asks_cpu || asks && round < 2 && function.size() <= SETUP_FUNCTION;
+            for &(address, kind) in
+                function.uses.iter().filter(|(address, _)| sets_up && binary.is_writable(*address))
+            {
+                match kind {
+                    Use::Writes => words.extend([address / 4, address / 4 + 1]),
+                    Use::TakesAddress if function.asks_cpu || function.size() <= SMALL_FUNCTION => {
+                        words.extend(address / 4..address.saturating_add(FIELD_REACH) / 4)
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+    checks
+}

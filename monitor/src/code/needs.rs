@@ -1,0 +1,121 @@
+//! Tells code that runs on any CPU from code that a check of the CPU chooses.
+
+use super::{
+    binary::Binary,
+    checks::Check,
+    functions::{Function, Functions},
+    reach::{Reach, Way},
+};
+use crate::isa::Features;
+
+/// Compilers never use these unasked. A library that offers them leaves the check to its caller.
+const EXPLICIT: &str = "pku rtm user_shstk xsave xsaveopt xsavec xsaves fsgsbase rdpid clwb clflushopt waitpkg serialize \
+    tsxldtrk enqcmd uintr ptwrite movdiri movdir64b mwaitx clzero rdpru rdrand rdseed lwp keylocker ace";
+
+/// Nor these. A library that can check the CPU offers a function that says whether they are there.
+const CRYPTOGRAPHY: &str = "aes pclmulqdq sha_ni";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Need {
+    Unreferenced,
+    Dispatched,
+    Unsure,
+    Required,
+}
+
+pub struct Needs {
+    /// For each function: before its first condition and after it, the need of ordinary and of explicit features.
+    by_function: Vec<[(Need, Need); 2]>,
+    /// The file can learn what the CPU has.
+    pub can_check: bool,
+    explicit: Features,
+}
+
+impl Needs {
+    pub fn all(need: Need, functions: &Functions) -> Self {
+        Self {
+            by_function: vec![[(need, need); 2]; functions.0.len()],
+            can_check: false,
+            explicit: Features::NONE,
+        }
+    }
+
+    pub fn find(binary: &Binary, functions: &Functions) -> Self {
+        let all = &functions.0;
+        // Go states its level, and checks for anything above it.
+        if binary.is_go || all.iter().all(|function| function.features.is_empty()) {
+            return Self {
+                can_check: all.iter().any(|function| function.asks_cpu),
+                ..Self::all(Need::Dispatched, functions)
+            };
+        }
+        let reach = Reach::find(binary, functions);
+        let (can_check, avx) = (reach.can_check, Features::listed("avx"));
+        let reached = |wanted: fn(Way) -> bool| {
+            all.iter().zip(&reach.ways).filter(move |(_, way)| wanted(**way)).map(|(function, _)| function)
+        };
+        let is_avx = |function: &Function| function.features.intersects(avx) && !function.has_legacy_sse;
+        // Where most of what is called outright is AVX code, the whole file was compiled for it.
+        let direct = || reached(|way| way >= Way::FromExport);
+        let is_pervasive = direct().filter(|function| is_avx(function)).count()
+            > direct().filter(|function| function.has_legacy_sse).count() + 1;
+        let chosen: Features = reached(|way| matches!(way, Way::Checked | Way::Chosen))
+            .map(|function| function.features)
+            .collect();
+        let need = |way: Way, function: &Function| match way {
+            Way::None => Need::Unreferenced,
+            Way::Checked => Need::Dispatched,
+            Way::Chosen if can_check => Need::Dispatched,
+            Way::Doubted => Need::Unsure,
+            // The answer of a check can travel in an object. If the file dispatches these features elsewhere, it does here.
+            Way::FromExport if can_check && !is_pervasive => {
+                if (function.features - chosen).is_empty() {
+                    Need::Dispatched
+                } else {
+                    Need::Unsure
+                }
+            }
+            _ => Need::Required,
+        };
+        let both = |way: Way, function: &Function| {
+            let is_certain = way == Way::AlwaysFromStart || way == Way::FromStart && !can_check;
+            (
+                need(way, function),
+                need(way, function).min(if is_certain { Need::Required } else { Need::Dispatched }),
+            )
+        };
+        let of_function = |(index, (&way, function)): (usize, (&Way, &Function))| {
+            // A compiler gives a function one instruction set, so only assembly checks for its own AVX code.
+            let is_unguarded =
+                way >= Way::FromStart && is_avx(function) && reach.checks[index] != Check::Itself;
+            [
+                both(way, function),
+                both(
+                    if is_unguarded { Way::FromStart } else { reach.behind_condition(way, index) },
+                    function,
+                ),
+            ]
+        };
+        let explicit =
+            Features::listed(EXPLICIT) | Features::listed(if can_check { CRYPTOGRAPHY } else { "" });
+        Self {
+            by_function: reach.ways.iter().zip(all).enumerate().map(of_function).collect(),
+            can_check,
+            explicit,
+        }
+    }
+
+    /// A function's features, split by need.
+    pub fn of(&self, index: usize, function: &Function) -> [(Features, Need); 4] {
+        let [(first, first_explicit), (rest, rest_explicit)] = self.by_function[index];
+        let (always, later) = (function.always, function.features - function.always);
+        let ordinary = |features: Features| features - self.explicit;
+        [
+            (ordinary(always), first),
+            (always - ordinary(always), first_explicit),
+            (ordinary(later), rest),
+            (later - ordinary(later), rest_explicit),
+        ]
+    }
+}
