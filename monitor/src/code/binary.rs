@@ -135,7 +135,7 @@ impl<'a> Binary<'a> {
         let bases = binary.read_sections(&file)?;
         let is_object = binary.is_object;
         let tables = || {
-            binary.read_symbols(&file, &bases);
+            binary.read_symbols(&file, &bases, with_roots || is_object);
             binary.read_relocations(&file, &bases, with_roots);
         };
         let ((), unwound) = rayon::join(tables, || if is_object { Vec::new() } else { unwind_bounds(&file) });
@@ -268,15 +268,16 @@ impl<'a> Binary<'a> {
         }
     }
 
-    fn read_symbols(&mut self, file: &File<'a>, bases: &[u64]) {
+    fn read_symbols(&mut self, file: &File<'a>, bases: &[u64], with_names: bool) {
         let is_runnable = file.section_by_name(".interp").is_some()
             || dynamic(file)
                 .any(|(tag, value)| tag == elf::DT_FLAGS_1 as u64 && value & u64::from(elf::DF_1_PIE) != 0);
         self.is_program =
             self.is_fixed || is_runnable && dynamic(file).all(|(tag, _)| tag != elf::DT_SONAME as u64);
-        let is_python_module = file.dynamic_symbols().any(|symbol| {
-            symbol.is_definition() && symbol.name_bytes().is_ok_and(|name| name.starts_with(b"PyInit_"))
-        });
+        let is_python_module = with_names
+            && file.dynamic_symbols().any(|symbol| {
+                symbol.is_definition() && symbol.name_bytes().is_ok_and(|name| name.starts_with(b"PyInit_"))
+            });
         let symbols = file
             .symbols()
             .map(|symbol| (symbol, self.is_object))
@@ -293,8 +294,8 @@ impl<'a> Binary<'a> {
             {
                 continue;
             }
-            let name = symbol.name_bytes().unwrap_or_default();
-            self.symbols.push((address, name));
+            let name = with_names.then(|| symbol.name_bytes().ok()).flatten().unwrap_or_default();
+            self.symbols.extend(with_names.then_some((address, name)));
             self.labels.extend((symbol.kind() != SymbolKind::Text).then_some(address));
             self.bounds.push(address..address.saturating_add(symbol.size()));
             let root = match symbol.flags() {

@@ -57,6 +57,8 @@ impl Spaces {
         }
         // Each CPU has its own ring, so events arrive slightly out of order.
         let at = space.events.partition_point(|(time, _)| *time <= time_ns);
+        // In a fork storm most processes have only a fork and an exit.
+        space.events.reserve_exact(if space.events.is_empty() { 2 } else { 0 });
         space.events.insert(at, (time_ns, change));
         self.event_count += 1;
     }

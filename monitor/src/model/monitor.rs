@@ -216,8 +216,10 @@ impl Monitor {
             program.idle_for += 1;
             program.idle_for <= EVIDENCE_LIFETIME
         });
-        let Tally { mut threads, wide_sites, trace, lost_samples, lost_totals, .. } =
+        let Tally { mut threads, wide_sites, trace, lost_samples, lost_totals, index } =
             std::mem::take(&mut self.tally);
+        // The snapshot is about to need the room.
+        drop(index);
         for ((thread, _), site) in wide_sites {
             threads[thread as usize].wide_sites.push(site);
         }

@@ -60,6 +60,7 @@ pub fn start(options: Options) -> Result<Pipeline> {
         counters: options.counters,
         interval: options.interval,
     })?;
+    crate::host::release_code_pages();
     let started = Instant::now();
     Link::spawn("simdtop-sample", async move |commands, snapshots| {
         let (mailbox, (unnamed_sender, mut unnamed)) = (Mailbox::default(), mpsc::channel(1));
