@@ -210,12 +210,12 @@ fn lies_in(ranges: &[Range<u64>], address: u64) -> bool {
 }
 
 /// What the sorted `covered` leaves of the code sections, but for padding.
-fn gaps<'a>(binary: &Binary, covered: impl Iterator<Item = &'a Range<u64>>) -> Vec<Range<u64>> {
+fn gaps(binary: &Binary, covered: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
     let (mut covered, mut gaps) = (covered.peekable(), Vec::new());
     for section in &binary.code {
         let (mut at, end) = (section.address, section.addresses().end);
         while at < end {
-            let next = covered.next_if(|range| range.start < end).cloned().unwrap_or(end..end);
+            let next = covered.next_if(|range| range.start < end).unwrap_or(end..end);
             gaps.extend((at < next.start).then_some((section, at..next.start)));
             at = at.max(next.end);
         }
@@ -228,8 +228,12 @@ fn gaps<'a>(binary: &Binary, covered: impl Iterator<Item = &'a Range<u64>>) -> V
     gaps.into_par_iter().with_min_len(1024).filter(holds_more).map(|(_, gap)| gap).collect()
 }
 
-/// By address.
-pub struct Functions(pub Vec<Function>);
+pub struct Functions {
+    /// By address.
+    pub list: Vec<Function>,
+    /// What lies between the functions with known bounds, and is more than padding.
+    gaps: Vec<Range<u64>>,
+}
 
 impl Functions {
     /// `with_uses` keeps what each refers to, for working out what is reached.
@@ -241,14 +245,16 @@ impl Functions {
         let ends = bounds.iter().skip(1).map(|next| next.start).chain([u64::MAX]);
         let limits: Vec<_> =
             bounds.iter().zip(ends).map(|(range, next)| range.start..range.end.min(next)).collect();
-        let gaps = gaps(binary, limits.iter().filter(|limits| !binary.labels.contains(&limits.start)));
+        let gaps =
+            gaps(binary, limits.iter().filter(|limits| !binary.labels.contains(&limits.start)).cloned());
         let read = |limits: Range<u64>| {
             let skimmed = (!with_uses).then(|| Function::skim(binary, limits.clone(), &gaps)).flatten();
             skimmed.unwrap_or_else(|| Function::read(binary, limits, Trust::Bounded, with_uses))
         };
-        let mut functions = Self(limits.into_par_iter().with_min_len(64).map(read).collect());
+        let mut functions =
+            Self { list: limits.into_par_iter().with_min_len(64).map(read).collect(), gaps: gaps.clone() };
         for (function, _) in functions
-            .0
+            .list
             .iter_mut()
             .zip(&bounds)
             .filter(|(function, whole)| function.limits.end < whole.end && !binary.is_stub(whole.start))
@@ -263,7 +269,7 @@ impl Functions {
         });
         let is_new = |(address, kind): &(u64, Use)| *kind <= Use::TakesAddress && lies_in(&gaps, *address);
         let mut entries: Vec<_> = functions
-            .0
+            .list
             .par_iter()
             .flat_map_iter(|function| function.uses.iter().copied().filter(is_new))
             .collect();
@@ -280,13 +286,13 @@ impl Functions {
             entries = functions.add_unbounded(binary, entries, with_uses);
         }
         let calls = functions
-            .0
+            .list
             .iter()
             .filter(|_| !binary.labels.is_empty())
             .flat_map(|function| &function.uses)
             .filter(|(address, kind)| *kind <= Use::Calls && binary.labels.contains(address));
         for index in calls.filter_map(|(address, _)| functions.holding(*address)).collect::<Vec<_>>() {
-            functions.0[index].is_called = true;
+            functions.list[index].is_called = true;
         }
         functions
     }
@@ -309,7 +315,7 @@ impl Functions {
                 .map_or(u64::MAX, |(address, _)| *address);
             let next_known = self
                 .0
-                .get(self.0.partition_point(|function| function.start() <= start))
+                .get(self.list.partition_point(|function| function.start() <= start))
                 .map_or(u64::MAX, Function::start);
             if found.last().is_none_or(|last| last.end() <= start) {
                 let trust = if kind <= Use::Calls { Trust::Called } else { Trust::Guessed };
@@ -325,8 +331,10 @@ impl Functions {
             }
         }
         let uses = found.iter().flat_map(|function| function.uses.iter().copied()).collect();
-        self.0.append(&mut found);
-        self.0.sort_by_key(Function::start);
+        if !found.is_empty() {
+            self.list.append(&mut found);
+            self.list.sort_unstable_by_key(Function::start);
+        }
         uses
     }
 
@@ -343,19 +351,30 @@ impl Functions {
                 functions.extend(function.filter(|function| !function.covered.is_empty()));
             }
         }
-        Self(functions)
+        Self { list: functions, gaps: binary.code.iter().map(Section::addresses).collect() }
     }
 
     pub fn holding(&self, address: u64) -> Option<usize> {
-        let index = self.0.partition_point(|function| function.start() <= address).checked_sub(1)?;
-        (address < self.0[index].outer_end()).then_some(index)
+        let index = self.list.partition_point(|function| function.start() <= address).checked_sub(1)?;
+        (address < self.list[index].outer_end()).then_some(index)
     }
 
     /// Bytes of the code sections that are neither code nor padding.
     pub fn undecoded_bytes(&self, binary: &Binary) -> u64 {
-        gaps(binary, self.0.iter().flat_map(|function| &function.covered))
-            .iter()
-            .map(|gap| gap.end - gap.start)
-            .sum()
+        // The padding after most functions has been looked at already.
+        let padding = |pair: &[Function]| {
+            Some(pair[0].limits.end..pair.get(1)?.start()).filter(|after| {
+                pair[0].trust == Trust::Bounded
+                    && pair[0].end() == after.start
+                    && !lies_in(&self.gaps, after.start)
+                    && binary
+                        .section_of(after.start)
+                        .is_some_and(|section| after.end < section.addresses().end)
+            })
+        };
+        let covered = self.list.iter().enumerate().flat_map(|(index, function)| {
+            function.covered.iter().cloned().chain(padding(&self.list[index..]))
+        });
+        gaps(binary, covered).iter().map(|gap| gap.end - gap.start).sum()
     }
 }

@@ -35,14 +35,14 @@ pub struct Needs {
 impl Needs {
     pub fn all(need: Need, functions: &Functions) -> Self {
         Self {
-            by_function: vec![[(need, need); 2]; functions.0.len()],
+            by_function: vec![[(need, need); 2]; functions.list.len()],
             can_check: false,
             explicit: Features::NONE,
         }
     }
 
     pub fn find(binary: &Binary, functions: &Functions) -> Self {
-        let all = &functions.0;
+        let all = &functions.list;
         // Go states its level, and checks for anything above it.
         if binary.is_go || all.iter().all(|function| function.features.is_empty()) {
             return Self {

@@ -45,7 +45,7 @@ pub struct Reach<'a> {
 /// In a program, whoever refers to a table of functions, such as a vtable, takes all their addresses.
 fn add_tables(binary: &Binary, functions: &Functions, calls: &mut Calls) {
     let referred: HashSet<_> =
-        functions.0.iter().flat_map(|function| &function.uses).map(|(address, _)| *address).collect();
+        functions.list.iter().flat_map(|function| &function.uses).map(|(address, _)| *address).collect();
     let entries = |table: u64| {
         let pointers = binary.pointers[binary.pointers.partition_point(|(place, _)| *place < table)..]
             .iter()
@@ -58,7 +58,7 @@ fn add_tables(binary: &Binary, functions: &Functions, calls: &mut Calls) {
             })
             .map(|((_, target), _)| *target)
     };
-    functions.0.par_iter().zip(calls).for_each(|(function, calls)| {
+    functions.list.par_iter().zip(calls).for_each(|(function, calls)| {
         for &(table, _) in function.uses.iter().filter(|(_, kind)| *kind == Use::TakesAddress) {
             // A static object starts with the address of its vtable.
             let targets = entries(table).chain(entries(table).take(1).flat_map(entries));
@@ -71,7 +71,7 @@ fn add_tables(binary: &Binary, functions: &Functions, calls: &mut Calls) {
 
 impl<'a> Reach<'a> {
     pub fn find(binary: &'a Binary<'a>, functions: &'a Functions) -> Self {
-        let all = &functions.0;
+        let all = &functions.list;
         let callee = |&(address, kind): &(u64, Use)| {
             Some((functions.holding(address).filter(|_| kind <= Use::TakesAddress)? as u32, kind))
         };

@@ -165,7 +165,7 @@ impl FileReport {
         request: &Request,
     ) {
         let (namer, all) =
-            (Namer { binary, path, member, syntax: request.syntax }, || functions.0.iter().enumerate());
+            (Namer { binary, path, member, syntax: request.syntax }, || functions.list.iter().enumerate());
         let need_of = |index, function, features: Features| {
             let parts = needs.of(index, function).into_iter().filter(|(part, _)| part.intersects(features));
             parts.map(|(_, need)| need).max().filter(|_| !request.quick)
@@ -209,8 +209,9 @@ impl FileReport {
                     (function, instruction, need_of(index, function, Features::of(&instruction)))
                 })
             };
-            self.sites
-                .extend(namer.sites(functions.0.par_iter().enumerate().flat_map_iter(in_function).collect()));
+            self.sites.extend(
+                namer.sites(functions.list.par_iter().enumerate().flat_map_iter(in_function).collect()),
+            );
         }
         if let Some(target) = &request.target {
             let lacking = |function: &Function| function.features - target.features;

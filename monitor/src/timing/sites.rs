@@ -57,12 +57,12 @@ impl<'a> Code<'a> {
     }
 
     pub fn start_of(&self, address: u64) -> Option<u64> {
-        Some(self.functions.0[self.functions.holding(address)?].start())
+        Some(self.functions.list[self.functions.holding(address)?].start())
     }
 
     /// The instructions of the function that holds an address, and the index of the one there.
     fn listing(&self, address: u64) -> Option<(Vec<Instruction>, usize)> {
-        let all = sure_instructions(&self.functions.0[self.functions.holding(address)?], &self.binary);
+        let all = sure_instructions(&self.functions.list[self.functions.holding(address)?], &self.binary);
         let sure: Vec<_> =
             all.into_iter().filter(|(_, is_sure)| *is_sure).map(|(instruction, _)| instruction).collect();
         let index = sure.binary_search_by_key(&address, Instruction::ip).ok()?;
@@ -134,7 +134,7 @@ impl<'a> Code<'a> {
     /// The direct calls and tail calls of a function.
     pub fn callers(&self, address: u64) -> Vec<Instruction> {
         use rayon::prelude::*;
-        let others = self.functions.0.par_iter().filter(|function| function.start() != address);
+        let others = self.functions.list.par_iter().filter(|function| function.start() != address);
         let leads_there = |(instruction, is_sure): &(Instruction, bool)| {
             *is_sure
                 && (instruction.is_call_near() && instruction.len() == 5
@@ -201,18 +201,23 @@ impl<'a> Code<'a> {
                 (!is_switch && (!has_frame || before.into_iter().any(moves_stack)))
                     .then_some(WayOut::Leaves(instruction))
             }
-            FlowControl::Next
-                if index + 1 == all.len()
-                    && !stops(&instruction)
-                    && instruction.mnemonic() != Mnemonic::Nop =>
-            {
-                Some(WayOut::Jumps(instruction, inside.end))
-            }
             _ => jump_target(&instruction).filter(|target| !inside.contains(target)).map(|target| {
                 self.stub_slot(target)
                     .map_or(WayOut::Jumps(instruction, target), |slot| WayOut::Imports(instruction, slot))
             }),
         };
-        Some(all.iter().enumerate().filter_map(way_out).collect())
+        // Assembly can fall into the next function. A last call is one that never returns.
+        let falls_on = |last: &&Instruction| {
+            !stops(last)
+                && matches!(last.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch)
+                && last.mnemonic() != Mnemonic::Nop
+        };
+        Some(
+            all.iter()
+                .enumerate()
+                .filter_map(way_out)
+                .chain(all.last().filter(falls_on).map(|&last| WayOut::Jumps(last, inside.end)))
+                .collect(),
+        )
     }
 }

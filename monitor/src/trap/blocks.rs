@@ -95,7 +95,7 @@ pub fn find(file: &Catalog, kind: &Kind) -> Result<Vec<Block>> {
     let functions = Functions::find(&binary, false);
     let may_hold = |function: &&Function| !kind.needs_a_feature() || !function.features.is_empty();
     let mut blocks: Vec<_> = functions
-        .0
+        .list
         .par_iter()
         .filter(may_hold)
         .flat_map_iter(|function| in_function(function, &binary, file, kind))

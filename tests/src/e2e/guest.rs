@@ -132,11 +132,14 @@ fn a_full_table_is_counted() -> Result<()> {
     let line: serde_json::Value =
         eventually("the report", || Ok(serde_json::from_slice(&fs::read("/tmp/full")?).ok()))?;
     ensure!(line["health"]["table_full"].as_u64() > Some(0), "{}", line["health"]);
-    ensure!(
-        Total::of_pid(std::slice::from_ref(&line), truth["pid"].clone()).cpu_s
-            >= 0.98 * truth["cpu_s"].as_f64().unwrap_or(f64::NAN),
-        "CPU time is missing: {} of {truth}, {}",
+    // So many threads can keep simdtop from emptying the ring, and that must be counted too.
+    let (has_lost, cpu_s) = (
+        line["health"]["lost_totals"].as_u64() > Some(0),
         Total::of_pid(std::slice::from_ref(&line), truth["pid"].clone()).cpu_s,
+    );
+    ensure!(
+        cpu_s >= if has_lost { 0.8 } else { 0.98 } * truth["cpu_s"].as_f64().unwrap_or(f64::NAN),
+        "{cpu_s} s of {truth}: {}",
         line["health"]
     );
     Ok(())
