@@ -4,7 +4,7 @@ use foldhash::HashSet;
 
 use super::{
     binary::Binary,
-    functions::{Function, Use},
+    function::{Function, Use},
 };
 
 /// A function this small that learns something of the CPU is taken to return it.

@@ -1,213 +1,16 @@
-//! Finds a file's functions, and what each uses and refers to.
+//! Finds a file's functions.
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 use rayon::prelude::*;
 use std::ops::Range;
 
 use super::{
-    binary::{Binary, Link, Root, Section},
-    walk::{Trust, is_padding, walk},
+    binary::{Binary, Root, Section},
+    function::{Function, Use, lies_in},
+    walk::{Trust, is_padding},
 };
-use crate::isa::{Cpu, Features, Mode, Upper, Width, operand_width, skim, upper_effect};
 
 /// Each round follows the calls of the functions that the last one found.
 const MAX_ROUNDS: usize = 200;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Use {
-    /// A call or jump before the function's first condition.
-    AlwaysCalls,
-    Calls,
-    TakesAddress,
-    Reads,
-    Writes,
-}
-
-pub struct Function {
-    limits: Range<u64>,
-    trust: Trust,
-    /// Known only for labels.
-    is_called: bool,
-    covered: Vec<Range<u64>>,
-    /// Those above the baseline; and the part of them used before its first condition.
-    pub features: Features,
-    pub always: Features,
-    /// A bit for each [`Width`].
-    widths: u8,
-    /// It has legacy SSE instructions, so it was not compiled for AVX.
-    pub has_legacy_sse: bool,
-    /// It has no conditional branch.
-    pub is_straight: bool,
-    /// It runs `cpuid`, or uses another file's knowledge of the CPU.
-    pub asks_cpu: bool,
-    /// Addresses outside it, sorted.
-    pub uses: Vec<(u64, Use)>,
-}
-
-impl Function {
-    pub fn start(&self) -> u64 {
-        self.limits.start
-    }
-
-    pub fn end(&self) -> u64 {
-        self.covered.last().map_or(self.limits.start, |last| last.end)
-    }
-
-    /// A label without a type may be a table's, and so may an address that is only taken.
-    pub(super) fn has_sure_start(&self, binary: &Binary) -> bool {
-        self.trust != Trust::Guessed && (self.is_called || !binary.labels.contains(&self.start()))
-    }
-
-    /// With any data at its end, where its bounds are known.
-    pub(super) fn outer_end(&self) -> u64 {
-        if self.trust == Trust::Bounded { self.limits.end } else { self.end() }
-    }
-
-    pub fn size(&self) -> u64 {
-        self.end() - self.start()
-    }
-
-    pub fn widths(&self) -> impl Iterator<Item = Width> + use<> {
-        let widths = self.widths;
-        Width::VECTORS.into_iter().filter(move |&width| widths >> width as u32 & 1 == 1)
-    }
-
-    pub fn instructions(&self, binary: &Binary) -> Vec<Instruction> {
-        let mut instructions = Vec::new();
-        walk(binary, self.limits.clone(), self.trust, |instruction| instructions.push(*instruction));
-        instructions
-    }
-
-    fn blank(limits: Range<u64>, trust: Trust) -> Self {
-        Self {
-            limits,
-            trust,
-            covered: Vec::new(),
-            features: Features::NONE,
-            always: Features::NONE,
-            widths: 0,
-            has_legacy_sse: false,
-            asks_cpu: false,
-            is_called: false,
-            is_straight: true,
-            uses: Vec::new(),
-        }
-    }
-
-    /// `None` where it needs a closer look: it uses a feature, or leads to code with no known bounds.
-    fn skim(binary: &Binary, limits: Range<u64>, gaps: &[Range<u64>]) -> Option<Self> {
-        let section =
-            binary.section_of(limits.start).filter(|_| binary.mode == Mode::Bits64 && !binary.is_object)?;
-        let (bytes, mut enters_gap) = (&section.bytes[(limits.start - section.address) as usize..], false);
-        let width = skim(bytes, (limits.end - limits.start) as usize, limits.start, |target| {
-            enters_gap |= lies_in(gaps, target)
-        })?;
-        (!enters_gap).then(|| Self {
-            covered: vec![limits.clone()],
-            widths: 1 << width as u32,
-            ..Self::blank(limits, Trust::Bounded)
-        })
-    }
-
-    fn read(binary: &Binary, limits: Range<u64>, trust: Trust, with_uses: bool) -> Self {
-        let mut function = Self::blank(limits.clone(), trust);
-        let (baseline, mut is_always) = (Cpu::level(1).features, true);
-        function.covered = walk(binary, limits, trust, |instruction| {
-            let features = Features::to_run(instruction);
-            if !features.is_empty() {
-                function.features |= features - baseline;
-                function.always |= if is_always { features - baseline } else { Features::NONE };
-                function.widths |= 1 << operand_width(instruction) as u32;
-                function.has_legacy_sse |= upper_effect(instruction) == Some(Upper::Suffers);
-            }
-            function.note_use(binary, instruction, &mut is_always, with_uses);
-        });
-        function.uses.sort_unstable();
-        function.uses.dedup();
-        function.uses.shrink_to_fit();
-        function
-    }
-
-    fn note_use(
-        &mut self,
-        binary: &Binary,
-        instruction: &Instruction,
-        is_always: &mut bool,
-        with_uses: bool,
-    ) {
-        let flow = instruction.flow_control();
-        self.is_straight &= flow != FlowControl::ConditionalBranch;
-        *is_always &= flow != FlowControl::ConditionalBranch;
-        let calls = if *is_always { Use::AlwaysCalls } else { Use::Calls };
-        *is_always &= matches!(flow, FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall);
-        let mnemonic = instruction.mnemonic();
-        let (mut target, mut kind) = if instruction.is_ip_rel_memory_operand() {
-            let is_written = instruction.op0_kind() == OpKind::Memory
-                && !matches!(mnemonic, Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Bt | Mnemonic::Push);
-            let kind = match flow {
-                FlowControl::Next if mnemonic == Mnemonic::Lea => Use::TakesAddress,
-                FlowControl::Next => {
-                    if is_written {
-                        Use::Writes
-                    } else {
-                        Use::Reads
-                    }
-                }
-                _ => calls,
-            };
-            (instruction.ip_rel_memory_address(), kind)
-        } else if flow != FlowControl::Next {
-            (instruction.near_branch_target(), calls)
-        } else if (binary.is_fixed || binary.is_object)
-            && matches!(
-                instruction.op1_kind(),
-                OpKind::Immediate32 | OpKind::Immediate32to64 | OpKind::Immediate64
-            )
-            && mnemonic == Mnemonic::Mov
-        {
-            (instruction.immediate(1), Use::TakesAddress)
-        } else {
-            self.asks_cpu |= matches!(mnemonic, Mnemonic::Cpuid | Mnemonic::Xgetbv);
-            return;
-        };
-        let link = match binary.is_object {
-            true => (instruction.ip()..instruction.next_ip()).find_map(|place| binary.links.get(&place)),
-            false if with_uses && instruction.is_ip_rel_memory_operand() => binary.links.get(&target),
-            false => None,
-        };
-        match link {
-            Some(Link::Cpu) => return self.asks_cpu = true,
-            Some(Link::Elsewhere) => return,
-            // What is done with the variable is out of sight.
-            Some(Link::ThreadLocal) => {
-                return self.uses.extend([(target, Use::Reads), (target, Use::Writes)]);
-            }
-            // Loading from the GOT is taking an address.
-            Some(&Link::To(linked)) => {
-                (target, kind) =
-                    (linked, if kind == Use::Reads && !binary.is_object { Use::TakesAddress } else { kind })
-            }
-            None => {}
-        }
-        let is_inside = self.trust == Trust::Bounded && self.limits.contains(&target)
-            || kind <= Use::Calls
-                && flow != FlowControl::Call
-                && (instruction.ip()..self.limits.end).contains(&target);
-        if !is_inside
-            && target != 0
-            && (binary.section_of(target).is_some()
-                || with_uses && (binary.is_writable(target) || binary.holds_pointer(target)))
-        {
-            self.uses.push((target, kind));
-        }
-    }
-}
-
-fn lies_in(ranges: &[Range<u64>], address: u64) -> bool {
-    ranges
-        .get(ranges.partition_point(|range| range.end <= address))
-        .is_some_and(|range| range.start <= address)
-}
 
 /// What the sorted `covered` leaves of the code sections, but for padding.
 fn gaps(binary: &Binary, covered: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
@@ -314,7 +117,7 @@ impl Functions {
                 .find(|(_, kind)| *kind <= Use::Calls)
                 .map_or(u64::MAX, |(address, _)| *address);
             let next_known = self
-                .0
+                .list
                 .get(self.list.partition_point(|function| function.start() <= start))
                 .map_or(u64::MAX, Function::start);
             if found.last().is_none_or(|last| last.end() <= start) {

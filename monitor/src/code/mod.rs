@@ -3,16 +3,19 @@
 
 mod binary;
 mod checks;
+mod function;
 mod functions;
 mod names;
 mod needs;
+mod parse;
 mod reach;
 mod sure;
 mod uppers;
 mod walk;
 
 pub use binary::{Binary, Section};
-pub use functions::{Function, Functions};
+pub use function::Function;
+pub use functions::Functions;
 pub use needs::{Need, Needs};
 pub use sure::sure_instructions;
 pub use uppers::returns_dirty;

@@ -3,7 +3,8 @@
 use super::{
     binary::Binary,
     checks::Check,
-    functions::{Function, Functions},
+    function::Function,
+    functions::Functions,
     reach::{Reach, Way},
 };
 use crate::isa::Features;

@@ -7,7 +7,8 @@ use std::collections::BinaryHeap;
 use super::{
     binary::{Binary, Root},
     checks::{self, Calls, Check},
-    functions::{Function, Functions, Use},
+    function::{Function, Use},
+    functions::Functions,
     names::is_for_an_isa,
 };
 use crate::isa::Features;

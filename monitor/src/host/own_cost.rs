@@ -24,6 +24,15 @@ pub fn keep_memory_small() {
     release_code_pages();
 }
 
+/// glibc otherwise keeps the heap of the busiest interval for good.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it gives back only memory that is not in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Unmaps the pages of our own code. Most were needed only to start, and the rest come back from the page cache.
 pub fn release_code_pages() {
     let here = release_code_pages as *const () as u64;

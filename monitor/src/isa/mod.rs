@@ -27,4 +27,4 @@ pub use text::{Printer, Syntax, mnemonic_name};
 pub use width::{Width, Work, block_work, instruction_work, operand_width};
 #[cfg(test)]
 pub(crate) use window::tests::hex;
-pub use window::{Mode, REACH, Window, jump_target, stops};
+pub use window::{Mode, REACH, Window, ends_block, jump_target, stops};

@@ -126,6 +126,10 @@ pub(super) fn backward_target(instruction: &Instruction) -> Option<u64> {
     jump_target(instruction).filter(|&target| target <= instruction.ip())
 }
 
+pub fn ends_block(instruction: &Instruction) -> bool {
+    instruction.flow_control() != FlowControl::Next
+}
+
 /// Execution cannot fall past this instruction.
 pub fn stops(instruction: &Instruction) -> bool {
     use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};

@@ -168,6 +168,7 @@ impl Sampling {
     }
 
     fn close(&mut self) -> Result<Unnamed> {
+        crate::host::release_free_memory();
         let (now, time) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         self.capture.collect(&mut |record| self.intake.take(record))?;
         let mut snapshot =

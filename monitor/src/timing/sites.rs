@@ -5,7 +5,7 @@ use iced_x86::{Code as Form, FlowControl, Instruction, Mnemonic, OpKind, Registe
 
 use crate::{
     code::{Binary, Functions, sure_instructions},
-    isa::{Mode, decoder, jump_target, stops},
+    isa::{Mode, decoder, ends_block, jump_target, stops},
     probe::{Trap, trap_on},
 };
 
@@ -39,10 +39,6 @@ pub enum WayOut {
 pub struct Code<'a> {
     pub binary: Binary<'a>,
     functions: Functions,
-}
-
-fn ends_block(instruction: &Instruction) -> bool {
-    instruction.flow_control() != FlowControl::Next
 }
 
 fn moves_stack(instruction: &Instruction) -> bool {

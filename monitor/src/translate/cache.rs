@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use super::{
     block::MAX_BYTES,
-    emit::{Emitter, Exit, ExitKind, Plan, Point},
+    copy::Plan,
+    emit::{Emitter, Exit, ExitKind, Point},
     region::{BLOCKS, LOOKUP_TABLE, MAX_BLOCKS, PAGE, ROUTINE, Region, STUBS, SYSCALL_TABLE},
     stubs::{Routine, STUB_SIZE},
 };

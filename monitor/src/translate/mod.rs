@@ -6,6 +6,7 @@
 
 mod block;
 mod cache;
+mod copy;
 mod cpuid;
 mod emit;
 mod enter;

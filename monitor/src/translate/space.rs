@@ -8,7 +8,8 @@ use super::{
     Observer, Run, Settings, Stretch,
     block::{self, MAX_BYTES},
     cache::Cache,
-    emit::{ExitKind, Ip, Plan, Point},
+    copy::Plan,
+    emit::{ExitKind, Ip, Point},
     region::{PAGE, Region, TARGET},
     syscalls::WATCHED,
 };

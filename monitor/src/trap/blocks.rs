@@ -1,7 +1,6 @@
 //! The basic blocks that hold wanted instructions, and where each can be probed.
 
 use anyhow::Result;
-use iced_x86::FlowControl;
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -9,7 +8,7 @@ use super::Kind;
 use crate::{
     code::{Binary, Function, Functions, returns_dirty, sure_instructions},
     image::{Catalog, ElfAddress},
-    isa::{Instruction, Listing, Upper, jump_target, moved_to, upper_effect},
+    isa::{Instruction, Listing, Upper, ends_block, jump_target, moved_to, upper_effect},
     probe::trap_on,
 };
 
@@ -29,10 +28,6 @@ pub struct Block {
     pub probe: Result<u64, Uncovered>,
     pub is_first_in_function: bool,
     pub has_run: bool,
-}
-
-fn ends_block(instruction: &Instruction) -> bool {
-    instruction.flow_control() != FlowControl::Next
 }
 
 fn in_function(function: &Function, binary: &Binary, file: &Catalog, kind: &Kind) -> Vec<Block> {

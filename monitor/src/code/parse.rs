@@ -1,0 +1,343 @@
+//! Reads an ELF file's sections, symbols, relocations and notes into a [`Binary`].
+
+use anyhow::{Context, Result, bail};
+use gimli::UnwindSection;
+use object::{
+    Architecture, Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable,
+    RelocationFlags, RelocationTarget, SectionFlags, SegmentFlags, SymbolFlags, SymbolKind, elf,
+};
+use std::ops::Range;
+
+use super::{
+    binary::{Binary, Link, Root, Section},
+    names::tells_of_the_cpu,
+};
+use crate::isa::{Instruction, Mnemonic, Mode, decoder};
+
+/// The sections of an object file are laid out from here, so that small constants are not taken for addresses.
+const OBJECT_BASE: u64 = 1 << 32;
+
+type File<'a> = object::File<'a>;
+
+fn flags(section: &object::Section) -> u32 {
+    if let SectionFlags::Elf { sh_flags } = section.flags() { sh_flags as u32 } else { 0 }
+}
+
+fn words(bytes: &[u8], size: usize) -> impl Iterator<Item = u64> {
+    bytes.chunks_exact(size).map(|word| word.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+}
+
+impl<'a> Binary<'a> {
+    /// Without `with_roots`, only what it takes to find the code.
+    pub fn parse(bytes: &'a [u8], with_roots: bool) -> Result<Self> {
+        let file = File::parse(bytes).context("truncated or corrupt")?;
+        let mode = match file.architecture() {
+            Architecture::X86_64 | Architecture::X86_64_X32 => Mode::Bits64,
+            Architecture::I386 => Mode::Bits32,
+            other => bail!("it is for {other:?}, not x86"),
+        };
+        let mut binary = Self {
+            is_object: file.kind() == ObjectKind::Relocatable,
+            is_fixed: file.kind() == ObjectKind::Executable,
+            ..Self::bare(Vec::new(), mode)
+        };
+        let bases = binary.read_sections(&file)?;
+        let is_object = binary.is_object;
+        let tables = || {
+            binary.read_symbols(&file, &bases, with_roots || is_object);
+            binary.read_relocations(&file, &bases, with_roots);
+        };
+        let ((), unwound) = rayon::join(tables, || if is_object { Vec::new() } else { unwind_bounds(&file) });
+        if !binary.labels.is_empty() {
+            unwound.iter().for_each(|function| _ = binary.labels.remove(&function.start));
+        }
+        let go = go_bounds(&file);
+        binary.go_code = go.first().zip(go.last()).map_or(0..0, |(first, last)| first.start..last.end);
+        binary.bounds.extend(unwound.into_iter().chain(go));
+        binary.read_settings(&file);
+        binary.pointers.sort_unstable();
+        binary.bounds.extend(binary.stub_bounds());
+        if binary.code.is_empty()
+            && file.sections().any(|section| section.name().is_ok_and(|name| name.starts_with(".gnu.lto_")))
+        {
+            bail!("it holds only LTO bytecode, and no machine code: scan what it is linked into");
+        }
+        binary.roots.extend((!binary.is_object).then_some((file.entry(), Root::Main)));
+        let mut roots = std::mem::take(&mut binary.roots);
+        roots.retain(|(address, _)| binary.section_of(*address).is_some());
+        binary.roots = roots;
+        Ok(binary)
+    }
+
+    /// One unwind entry covers the whole PLT, and each stub in it leads somewhere else.
+    fn stub_bounds(&self) -> Vec<Range<u64>> {
+        let in_section = |section: &Section| {
+            let all: Vec<_> = decoder(section.bytes, section.address, self.mode).into_iter().collect();
+            let is_jump = |instruction: &Instruction| instruction.is_jmp_near_indirect();
+            let start = |pair: &[Instruction]| {
+                is_jump(&pair[1]).then(|| pair[usize::from(pair[0].mnemonic() != Mnemonic::Endbr64)].ip())
+            };
+            all.windows(2)
+                .filter_map(start)
+                .chain([section.address])
+                .map(|start| start..section.addresses().end)
+                .collect::<Vec<_>>()
+        };
+        self.code.iter().filter(|section| self.is_stub(section.address)).flat_map(in_section).collect()
+    }
+
+    /// Gives what is added to the addresses within each section.
+    fn read_sections(&mut self, file: &File<'a>) -> Result<Vec<u64>> {
+        let (mut bases, mut next) = (vec![0], OBJECT_BASE);
+        for section in file.sections() {
+            bases.push(if self.is_object { next } else { 0 });
+            let address = section.address().wrapping_add(if self.is_object { next } else { 0 });
+            next += (section.size().min(1 << 32) + 16).next_multiple_of(16);
+            self.stubs.extend(
+                section
+                    .name()
+                    .is_ok_and(|name| name.starts_with(".plt") || name == ".iplt")
+                    .then(|| address..address.saturating_add(section.size())),
+            );
+            if flags(&section) & elf::SHF_EXECINSTR != 0 {
+                self.code.push(Section {
+                    address,
+                    bytes: section.data().context("truncated: its code is missing")?,
+                });
+            } else if flags(&section) & elf::SHF_WRITE != 0 {
+                self.writable.push(address..address.saturating_add(section.size()));
+            }
+        }
+        // Section headers are optional.
+        for segment in file.segments().filter(|_| bases.len() == 1) {
+            match segment.flags() {
+                SegmentFlags::Elf { p_flags } if p_flags & elf::PF_X != 0 => {
+                    self.code.push(Section {
+                        address: segment.address(),
+                        bytes: segment.data().context("truncated: its code is missing")?,
+                    });
+                }
+                _ => self.writable.push(segment.address()..segment.address().saturating_add(segment.size())),
+            }
+        }
+        self.code.retain(|section| {
+            !section.bytes.is_empty()
+                && section.address.checked_add(section.bytes.len() as u64 + (1 << 20)).is_some()
+        });
+        self.code.sort_by_key(|section| section.address);
+        self.code.dedup_by(|later, earlier| later.address < earlier.addresses().end);
+        Ok(bases)
+    }
+
+    fn address_of(symbol: &object::Symbol, bases: &[u64]) -> Option<u64> {
+        Some(symbol.address().wrapping_add(*bases.get(symbol.section_index()?.0).unwrap_or(&0)))
+    }
+
+    fn link_to(symbol: &object::Symbol, bases: &[u64], addend: i64) -> Link {
+        let is_ifunc =
+            matches!(symbol.flags(), SymbolFlags::Elf { st_info, .. } if st_info & 0xf == elf::STT_GNU_IFUNC);
+        match Self::address_of(symbol, bases) {
+            _ if tells_of_the_cpu(symbol.name_bytes().unwrap_or_default()) => Link::Cpu,
+            Some(address) if !is_ifunc => Link::To(address.wrapping_add_signed(addend)),
+            _ => Link::Elsewhere,
+        }
+    }
+
+    fn read_symbols(&mut self, file: &File<'a>, bases: &[u64], with_names: bool) {
+        let is_runnable = file.section_by_name(".interp").is_some()
+            || dynamic(file)
+                .any(|(tag, value)| tag == elf::DT_FLAGS_1 as u64 && value & u64::from(elf::DF_1_PIE) != 0);
+        self.is_program =
+            self.is_fixed || is_runnable && dynamic(file).all(|(tag, _)| tag != elf::DT_SONAME as u64);
+        let is_python_module = with_names
+            && file.dynamic_symbols().any(|symbol| {
+                symbol.is_definition() && symbol.name_bytes().is_ok_and(|name| name.starts_with(b"PyInit_"))
+            });
+        let symbols = file
+            .symbols()
+            .map(|symbol| (symbol, self.is_object))
+            .chain(file.dynamic_symbols().map(|symbol| (symbol, true)));
+        for (symbol, can_be_called) in symbols {
+            let Some(address) =
+                Self::address_of(&symbol, bases).filter(|&address| self.section_of(address).is_some())
+            else {
+                continue;
+            };
+            // Assembly often leaves out the type of a function, and local labels have none either.
+            if !(symbol.kind() == SymbolKind::Text
+                || symbol.kind() == SymbolKind::Unknown && symbol.is_global())
+            {
+                continue;
+            }
+            let name = with_names.then(|| symbol.name_bytes().ok()).flatten().unwrap_or_default();
+            self.symbols.extend(with_names.then_some((address, name)));
+            self.labels.extend((symbol.kind() != SymbolKind::Text).then_some(address));
+            self.bounds.push(address..address.saturating_add(symbol.size()));
+            let root = match symbol.flags() {
+                SymbolFlags::Elf { st_info, .. } if st_info & 0xf == elf::STT_GNU_IFUNC => Root::Resolver,
+                _ if name == b"main" => Root::Main,
+                _ if !can_be_called || !symbol.is_global() => continue,
+                // A program exports its functions only for its own plug-ins.
+                _ if self.is_program => Root::Pointer,
+                // Python calls only this one of a module.
+                _ if is_python_module && !name.starts_with(b"PyInit_") => Root::Pointer,
+                _ => Root::Export,
+            };
+            self.roots.push((address, root));
+        }
+        self.symbols.sort_by_key(|(address, _)| *address);
+    }
+
+    fn read_relocations(&mut self, file: &File<'a>, bases: &[u64], with_roots: bool) {
+        let word_size = if file.is_64() { 8 } else { 4 };
+        let starts_up = |section: &object::Section| {
+            section.name().is_ok_and(|name| {
+                [".init_array", ".preinit_array", ".ctors", ".fini_array"]
+                    .iter()
+                    .any(|start| name.starts_with(start))
+            })
+        };
+        let initialisers: Vec<_> = file
+            .sections()
+            .filter(starts_up)
+            .map(|section| section.address()..section.address().saturating_add(section.size()))
+            .collect();
+        let root_at = |place: u64| {
+            if initialisers.iter().any(|range| range.contains(&place)) { Root::Start } else { Root::Pointer }
+        };
+        let tables: Vec<_> = file
+            .sections()
+            .filter(|section| section.name().is_ok_and(|name| name.starts_with(".got")))
+            .map(|section| section.address()..section.address().saturating_add(section.size()))
+            .collect();
+        for (place, relocation) in file.dynamic_relocations().into_iter().flatten() {
+            let RelocationFlags::Elf { r_type } = relocation.flags() else { continue };
+            let link = match relocation.target() {
+                _ if matches!(r_type, elf::R_X86_64_DTPMOD64 | elf::R_X86_64_TPOFF64) => Link::ThreadLocal,
+                RelocationTarget::Symbol(_) if !with_roots => continue,
+                RelocationTarget::Symbol(index) => file
+                    .dynamic_symbol_table()
+                    .and_then(|table| table.symbol_by_index(index).ok())
+                    .map_or(Link::Elsewhere, |symbol| Self::link_to(&symbol, bases, relocation.addend())),
+                _ if r_type == elf::R_X86_64_IRELATIVE => {
+                    self.roots.push((relocation.addend() as u64, Root::Resolver));
+                    Link::Elsewhere
+                }
+                _ => Link::To(relocation.addend() as u64),
+            };
+            match link {
+                Link::To(target) if !tables.iter().any(|table| table.contains(&place)) => {
+                    self.roots.push((target, root_at(place)));
+                    self.pointers.extend((with_roots && self.is_program).then_some((place, target)));
+                }
+                _ if with_roots => drop(self.links.insert(place, link)),
+                _ => {}
+            }
+        }
+        for section in file
+            .sections()
+            .filter(|section| flags(section) & elf::SHF_ALLOC != 0 && section.name() != Ok(".eh_frame"))
+        {
+            let (base, is_code) = (
+                bases.get(section.index().0).copied().unwrap_or(0),
+                flags(&section) & elf::SHF_EXECINSTR != 0,
+            );
+            for (offset, relocation) in section.relocations().filter(|_| self.is_object) {
+                let RelocationTarget::Symbol(index) = relocation.target() else { continue };
+                let Ok(symbol) = file.symbol_by_index(index) else { continue };
+                // A relative field counts from its own end.
+                let addend = relocation.addend().wrapping_add(
+                    if is_code && relocation.kind() != object::RelocationKind::Absolute { 4 } else { 0 },
+                );
+                match Self::link_to(&symbol, bases, addend) {
+                    link if is_code => drop(self.links.insert(base.wrapping_add(offset), link)),
+                    Link::To(target) if relocation.kind() == object::RelocationKind::Absolute => self
+                        .roots
+                        .push((target, if starts_up(&section) { Root::Start } else { Root::Pointer })),
+                    _ => {}
+                }
+            }
+            // A fixed program has no relocations, and packed ones leave the address in place.
+            let is_packed =
+                file.section_by_name(".relr.dyn").is_some() && flags(&section) & elf::SHF_WRITE != 0;
+            if !is_code
+                && (self.is_fixed || is_packed || !file.is_64() && flags(&section) & elf::SHF_WRITE != 0)
+                && !section.name().is_ok_and(|name| {
+                    name.starts_with(".got") || name.starts_with(".rela") || name == ".dynsym"
+                })
+            {
+                let all = (section.address()..u64::MAX)
+                    .step_by(word_size)
+                    .zip(words(section.data().unwrap_or_default(), word_size));
+                let pointers: Vec<_> = all
+                    .filter(|&(_, word)| self.section_of(word).is_some() || self.is_writable(word))
+                    .collect();
+                self.roots.extend(pointers.iter().map(|&(_, target)| (target, root_at(section.address()))));
+                self.pointers.extend(pointers);
+            }
+        }
+    }
+
+    fn read_settings(&mut self, file: &File<'a>) {
+        const ISA_NEEDED: [u8; 8] = [0x02, 0x80, 0x00, 0xc0, 4, 0, 0, 0];
+        let data =
+            |name| file.section_by_name(name).and_then(|section| section.data().ok()).unwrap_or_default();
+        let after = |bytes: &[u8], mark: &[u8]| {
+            memchr::memmem::find(bytes, mark).and_then(|at| bytes.get(at + mark.len()).copied())
+        };
+        let by_note = after(data(".note.gnu.property"), &ISA_NEEDED)
+            .and_then(|bits| bits.checked_ilog2())
+            .map(|bit| bit as usize + 1);
+        let by_go = after(data(".go.buildinfo"), b"GOAMD64=v")
+            .and_then(|digit| char::from(digit).to_digit(10))
+            .map(|level| level as usize);
+        (self.declared_level, self.is_go) = (by_note.max(by_go), !data(".go.buildinfo").is_empty());
+        let text = |at: u64| data(".dynstr").get(at as usize..)?.split(|&byte| byte == 0).next();
+        for (tag, value) in dynamic(file) {
+            match tag as u32 {
+                1 => self.needed.extend(text(value)),
+                12 | 13 => self.roots.push((value, Root::Start)),
+                15 | 29 => {
+                    self.search_path.extend(text(value).unwrap_or_default().split(|&byte| byte == b':'))
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The tags and values of the dynamic section: 1 is a needed library, 12 and 13 are run at load and unload, 15 and 29 are search paths.
+fn dynamic<'a>(file: &File<'a>) -> impl Iterator<Item = (u64, u64)> + use<'a> {
+    let bytes = file.section_by_name(".dynamic").and_then(|section| section.data().ok()).unwrap_or_default();
+    let mut words = words(bytes, if file.is_64() { 8 } else { 4 });
+    std::iter::from_fn(move || words.next().zip(words.next()))
+}
+
+fn unwind_bounds(file: &File) -> Vec<Range<u64>> {
+    let mut bounds = Vec::new();
+    if let Some(section) = file.section_by_name(".eh_frame") {
+        let mut frames = gimli::EhFrame::new(section.data().unwrap_or_default(), gimli::LittleEndian);
+        frames.set_address_size(if file.is_64() { 8 } else { 4 });
+        let bases = gimli::BaseAddresses::default().set_eh_frame(section.address());
+        let mut entries = frames.entries(&bases);
+        while let Ok(Some(entry)) = entries.next() {
+            // A signal frame's entry starts a byte early.
+            if let gimli::CieOrFde::Fde(partial) = entry
+                && let Ok(entry) = partial.parse(gimli::EhFrame::cie_from_offset)
+                && !entry.is_signal_trampoline()
+            {
+                bounds.push(entry.initial_address()..entry.end_address());
+            }
+        }
+    }
+    bounds
+}
+
+fn go_bounds(file: &File) -> Vec<Range<u64>> {
+    let go = [".gopclntab", ".data.rel.ro.gopclntab"]
+        .iter()
+        .find_map(|name| file.section_by_name(name)?.data().ok());
+    let go =
+        go.and_then(|table| crate::image::GoTable::parse(table, file.section_by_name(".text")?.address()));
+    go.iter().flat_map(|table| table.all_bounds()).map(|function| function.start.0..function.end.0).collect()
+}
