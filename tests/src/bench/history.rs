@@ -129,6 +129,9 @@ pub fn synthetic(results: &mut Results) -> Result<()> {
         anyhow::Ok(cost(simdtop(&format!("report --by unit {period} --dir")).arg(folder))?.wall_s)
     };
     results.at_most("report of a week of one host", report_s(&week, 7)?, 1.0, "s");
+    let start = std::time::Instant::now();
+    Terminal::open(100, 30, &format!("$simdtop replay --dir {}", week.display()))?.wait_for("kernel_")?;
+    results.note("replay of that week: its first screen, in tmux", start.elapsed().as_secs_f64(), "s");
     for host in (0..100).map(|index| format!("host{index}")) {
         let copy =
             fleet.path().join(first.file_name().unwrap_or_default().to_string_lossy().replace("host", &host));

@@ -31,7 +31,18 @@ pub fn trap(results: &mut Results) -> Result<()> {
     for (count, limit) in [(10_000, 1.0), (300_000, 10.0)] {
         let scratch = Scratch::with(&many_sites(count))?;
         let mut target = scratch.shell("exec ./sites").start()?;
-        let start = target.line().map(|_| Instant::now())?;
+        target.line()?;
+        if count == 10_000 && need_program("gdb").is_ok() {
+            let (start, breaks) = (
+                Instant::now(),
+                "objdump -d sites | awk '/vpaddd/ { print \"tbreak *0x\" substr($1, 1, length($1) - 1) }' >breaks",
+            );
+            scratch
+                .shell(&format!("{breaks}; gdb -batch -x breaks -p {} >/dev/null 2>&1", target.pid()))
+                .text()?;
+            results.note("objdump and gdb, to set as many breakpoints", start.elapsed().as_secs_f64(), "s");
+        }
+        let start = Instant::now();
         let mut trap =
             shell(&format!("exec $simdtop trap v256 --only sites -p {} 2>&1", target.pid())).start()?;
         while !trap.line()?.contains("watching") {}
@@ -92,7 +103,7 @@ pub fn time(results: &mut Results) -> Result<()> {
         "$simdtop time -o out chain -- ./chain 10800",
         &format!("bpftrace -e '{program}' -c './chain 10800'"),
     ];
-    let rounds = (0..7)
+    let rounds = (0..15)
         .map(|_| scripts.iter().map(|script| call_ns(script)).collect())
         .collect::<Result<Vec<Vec<_>>>>()?;
     let [ours, theirs] =

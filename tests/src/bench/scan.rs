@@ -32,9 +32,14 @@ pub fn run(results: &mut Results) -> Result<()> {
         &format!("$simdtop scan --quick {LIBC}"),
         &format!("bin-cpuflags-x86 {LIBC}"),
         "$simdtop explain c5f1efc9",
+        "$simdtop explain log",
+        "$simdtop doctor",
     ];
+    scratch.shell("yes 'Jan 2 10:11:12 host app[1234]: served /index.html <200> in 12 ms' | head -c 10000000 >log; echo 'Code: 90 <c5> f8 77' >>log").text()?;
     for (what, (seconds, _)) in
-        ["libc: --quick", "bin-cpuflags-x86", "explain"].iter().zip(race(&scratch, 9, small)?)
+        ["libc: --quick", "bin-cpuflags-x86", "explain", "explain, in a log of 10 MB", "doctor"]
+            .iter()
+            .zip(race(&scratch, 9, small)?)
     {
         results.note(what, seconds * 1e3, "ms");
     }

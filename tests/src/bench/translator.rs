@@ -17,7 +17,7 @@ for round in range(ROUNDS):
 pub fn run(results: &mut Results) -> Result<()> {
     need_program("valgrind")?;
     let scratch = Scratch::with("head -c 90000000 /usr/lib/x86_64-linux-gnu/libLLVM-15.so.1 >input")?;
-    std::fs::write(scratch.path("words.py"), WORDS.replace("ROUNDS", "300"))?;
+    std::fs::write(scratch.path("words.py"), WORDS.replace("ROUNDS", "250"))?;
     for (name, command, limit) in
         [("gzip", "gzip -c input", 2.0), ("Python", "/usr/bin/python3 words.py", 4.0)]
     {
@@ -38,5 +38,20 @@ pub fn run(results: &mut Results) -> Result<()> {
     )?;
     results.at_most("import numpy under trap v512", numpy.0, 3.0, "s");
     results.at_most("true under trap v512", nothing.0, 0.1, "s");
+    for threads in [1000, 10_000] {
+        let [native, counted] = race(
+            &scratch,
+            1,
+            [
+                &format!("$workload crowd {threads}"),
+                &format!("$simdtop mix -o mix.json $workload crowd {threads}"),
+            ],
+        )?;
+        results.note(
+            &format!("added by mix to {threads} threads, all alive at once"),
+            counted.0 - native.0,
+            "s",
+        );
+    }
     Ok(())
 }

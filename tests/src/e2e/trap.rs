@@ -10,6 +10,7 @@ tests![
     first_stop_and_fail,
     an_older_cpu_is_posed_as,
     the_write_that_left_the_uppers_dirty_is_named,
+    hostile_names_and_low_limits,
 ];
 
 pub fn strays() -> Result<Scratch> {
@@ -123,6 +124,32 @@ fn the_write_that_left_the_uppers_dirty_is_named() -> Result<()> {
             && sites[0]["stack"][0]["function"] == "suffers"
             && sites[0]["victim"] == "addps xmm2,xmm2",
         "{sites:?}"
+    );
+    Ok(())
+}
+
+fn hostile_names_and_low_limits() -> Result<()> {
+    need_avx2()?;
+    let scratch = Scratch::with(
+        r#"name=$(printf 'ev\033[2Jil\377')
+        cc -c $programs/exports.s; objcopy --redefine-sym "leaks_avx2=$name" exports.o
+        echo 'void f(void *) __asm__("g"); int main() { char room[32]; f(room); }' | cc -c -xc - -o main.o
+        objcopy --redefine-sym "g=$name" main.o; cc main.o exports.o -o "p$name""#,
+    )?;
+    for command in
+        ["scan", "mix --top 9999", "trap v256", "time 'ev*' --", "time libz:f --", "explain 1 --file"]
+    {
+        let text = scratch.shell(&format!("$simdtop {command} ./pev* 2>&1 || true")).text()?;
+        ensure!(text.contains("ev?[2Jil") && !text.contains('\x1b'), "{command}: {text}");
+    }
+    for limit in ["-v 200000", "-f 1000"] {
+        let errors =
+            scratch.shell(&format!("ulimit {limit}; $simdtop trap v512 --fail true")).fails_with(2)?;
+        ensure!(errors.contains("was not followed"), "{errors}");
+    }
+    ensure!(scratch.shell("ulimit -n 16; $simdtop time main -- true").fails_with(2)?.contains("open files"));
+    ensure!(
+        scratch.shell("$simdtop mix -o /dev/full true").fails_with(2)?.contains("cannot write /dev/full")
     );
     Ok(())
 }
