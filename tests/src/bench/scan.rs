@@ -1,7 +1,7 @@
 //! `scan` and `explain`, beside bin-cpuflags-x86 and objdump.
 
 use anyhow::Result;
-use simdtop_tests::{Scratch, need, need_program};
+use simdtop_tests::{Run, Scratch, need, need_program};
 
 use crate::{Results, race};
 
