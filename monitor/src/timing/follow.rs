@@ -37,12 +37,16 @@ impl Upkeep {
         Self { ticker: Ticker::start(TICK, command, duration), refreshed: Instant::now() }
     }
 
-    fn run(&mut self, session: &mut Session) -> Result<()> {
+    fn run(&mut self, session: &mut Session, is_loading: impl Fn(u32) -> bool) -> Result<()> {
         if self.ticker.ticks() {
             session.drain()?;
             session.probe_returns()?;
             if self.refreshed.elapsed() >= REFRESH {
-                session.pids().into_iter().try_for_each(|pid| session.refresh(pid))?;
+                session
+                    .pids()
+                    .into_iter()
+                    .filter(|&pid| !is_loading(pid))
+                    .try_for_each(|pid| session.refresh(pid))?;
                 self.refreshed = Instant::now();
             }
         }
@@ -73,7 +77,7 @@ pub fn follow_processes(
         && targets.iter().any(Target::is_running)
     {
         std::thread::sleep(TICK);
-        upkeep.run(session)?;
+        upkeep.run(session, |_| false)?;
         if looked.elapsed() >= REFRESH {
             let before = std::mem::take(&mut children);
             for target in targets {
@@ -157,7 +161,7 @@ pub fn follow_command(
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error.into()),
         }
-        upkeep.run(session)?;
+        upkeep.run(session, |pid| family.holds.get(&pid) == Some(&Hold::Loading))?;
     }
 }
 

@@ -154,6 +154,8 @@ impl Intake<'_> {
         loop {
             let is_last = stopped.recv_timeout(pause) == Err(RecvTimeoutError::Disconnected)
                 || !targets.iter().any(Target::is_running);
+            // Judged first, so that the samples of all that time have been taken when the probes are set.
+            let is_early = start.elapsed() < HEAD_START;
             self.take_records()?;
             if is_last {
                 return Ok(());
@@ -164,7 +166,7 @@ impl Intake<'_> {
                 .map(|(_, (parent, _))| parent)
                 .collect();
             parents.into_iter().try_for_each(|parent| self.armed.sweep(parent))?;
-            let is_early = start.elapsed() < HEAD_START;
+
             let is_armed = !is_early && self.armed.update()?;
             if is_armed && announced.replace(self.armed.blocks.len()) != Some(self.armed.blocks.len()) {
                 let _ = self.messages.send(Message::Armed(self.armed.coverage()));
