@@ -116,7 +116,7 @@ pub fn check_crates(sh: &Shell) -> Result<()> {
     let (outside, target) = (sh.create_temp_dir()?, tools::target_dir(sh));
     let _within = sh.push_dir(outside.path());
     for name in ["simdtop", "simdtop-ebpf"] {
-        cmd!(sh, "tar -xf {target}/package/{name}-{VERSION}.crate").quiet().run()?;
+        cmd!(sh, "tar --touch -xf {target}/package/{name}-{VERSION}.crate").quiet().run()?;
     }
     let patch =
         format!("patch.crates-io.simdtop-ebpf.path='{}/simdtop-ebpf-{VERSION}'", outside.path().display());
