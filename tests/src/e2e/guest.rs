@@ -125,20 +125,24 @@ fn throttling_is_counted() -> Result<()> {
 }
 
 fn a_full_table_is_counted() -> Result<()> {
-    let monitor = shell("exec $simdtop --json -d 3600 -F 13 -o /tmp/full").start()?;
+    let mut monitor = shell("exec $simdtop --json -d 3600 -F 13 -o /tmp/full");
+    // Among so many runnable threads it would get no turn to empty the ring, which is another loss.
+    // SAFETY: one system call runs between the fork and the exec.
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(&mut monitor, || {
+            Ok(_ = libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }))
+        })
+    };
+    let monitor = monitor.start()?;
     eventually("simdtop to start", || Ok(fs::metadata("/tmp/full").ok()))?;
     let truth = shell("echo 40000 > /proc/sys/kernel/threads-max; $workload crowd 17000").json()?;
     monitor.signal(rustix::process::Signal::INT)?;
     let line: serde_json::Value =
         eventually("the report", || Ok(serde_json::from_slice(&fs::read("/tmp/full")?).ok()))?;
     ensure!(line["health"]["table_full"].as_u64() > Some(0), "{}", line["health"]);
-    // So many threads can keep simdtop from emptying the ring, and that must be counted too.
-    let (has_lost, cpu_s) = (
-        line["health"]["lost_totals"].as_u64() > Some(0),
-        Total::of_pid(std::slice::from_ref(&line), truth["pid"].clone()).cpu_s,
-    );
+    let cpu_s = Total::of_pid(std::slice::from_ref(&line), truth["pid"].clone()).cpu_s;
     ensure!(
-        cpu_s >= if has_lost { 0.8 } else { 0.98 } * truth["cpu_s"].as_f64().unwrap_or(f64::NAN),
+        cpu_s >= 0.98 * truth["cpu_s"].as_f64().unwrap_or(f64::NAN),
         "{cpu_s} s of {truth}: {}",
         line["health"]
     );
