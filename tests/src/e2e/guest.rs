@@ -130,7 +130,8 @@ fn a_full_table_is_counted() -> Result<()> {
     // SAFETY: one system call runs between the fork and the exec.
     unsafe {
         std::os::unix::process::CommandExt::pre_exec(&mut monitor, || {
-            Ok(_ = libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }))
+            libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 });
+            Ok(())
         })
     };
     let monitor = monitor.start()?;
