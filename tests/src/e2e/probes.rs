@@ -158,7 +158,7 @@ pub fn vector_code_computes_the_same_under_probes() -> Result<()> {
     need_program("openssl")?;
     let key = "00112233445566778899aabbccddeeff";
     let cipher = format!("openssl enc -chacha20 -a -bufsize 4096 -K {key}{key} -iv {key}");
-    ensure!(!is_unharmed(&cipher, &[7; 10_000], "trap v256 --only libcrypto", "watching")?.is_empty());
+    ensure!(!is_unharmed(&cipher, &[7; 10_000], "trap v256+ --only libcrypto", "watching")?.is_empty());
     Ok(())
 }
 
