@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    text::write_table,
+    text::write_top,
     words::{file_name, grouped, location, percent, printable},
 };
 use crate::mix::{Mix, Tally};
@@ -50,21 +50,13 @@ fn breakdowns(mix: &Mix) -> [(&'static str, Vec<(String, Tally)>); 3] {
     ]
 }
 
-/// The last column holds names, and the others numbers.
 fn table(out: &mut dyn Write, titles: &[&str], rows: Vec<Vec<String>>, most: usize) -> io::Result<()> {
     if rows.is_empty() {
         return Ok(());
     }
-    let to_right: Vec<_> = (1..=titles.len()).map(|column| column < titles.len()).collect();
-    let lines =
-        rows.iter().take(most).map(|row| row.iter().map(|cell| printable(cell).into_owned()).collect());
     writeln!(out)?;
-    write_table(
-        out,
-        &to_right,
-        std::iter::once(titles.iter().map(|title| title.to_string()).collect()).chain(lines),
-    )?;
-    if rows.len() > most { writeln!(out, "and {} more", rows.len() - most) } else { Ok(()) }
+    let more = write_top(out, titles, &rows, most)?;
+    if more > 0 { writeln!(out, "and {more} more") } else { Ok(()) }
 }
 
 /// Each list has at most `most` rows.

@@ -65,6 +65,21 @@ pub fn write_table(
     Ok(())
 }
 
+/// The first `most` rows, of numbers and then a name. Gives how many were left out.
+pub fn write_top(
+    out: &mut dyn Write,
+    titles: &[&str],
+    rows: &[Vec<String>],
+    most: usize,
+) -> io::Result<usize> {
+    let to_right: Vec<_> = (1..=titles.len()).map(|column| column < titles.len()).collect();
+    let titles = titles.iter().map(|title| title.to_string()).collect();
+    let lines =
+        rows.iter().take(most).map(|row| row.iter().map(|cell| printable(cell).into_owned()).collect());
+    write_table(out, &to_right, std::iter::once(titles).chain(lines))?;
+    Ok(rows.len().saturating_sub(most))
+}
+
 pub fn write(out: &mut dyn Write, snapshot: &Snapshot, view: View, per_cpu: bool) -> io::Result<()> {
     let time = local_time(snapshot.time, "%F %T");
     writeln!(out, "simdtop {time}  {}  {}", printable(&snapshot.machine.host), machine(snapshot))?;

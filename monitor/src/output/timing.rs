@@ -4,7 +4,7 @@ use simdtop_ebpf::timing::Call;
 use std::io::{self, Write};
 
 use super::{
-    text::write_table,
+    text::write_top,
     words::{file_name, grouped, local_time, percent, plural, printable, wrap},
 };
 use crate::timing::{PartTimes, Split, Timing, TreeNode};
@@ -31,10 +31,7 @@ fn shares(split: Split) -> [String; 4] {
 }
 
 fn table(out: &mut dyn Write, titles: &str, rows: Vec<Vec<String>>) -> io::Result<()> {
-    let more = rows.len().saturating_sub(ROWS_SHOWN);
-    let titles: Vec<_> = titles.split(' ').map(String::from).collect();
-    let to_right: Vec<_> = (1..=titles.len()).map(|column| column < titles.len()).collect();
-    write_table(out, &to_right, std::iter::once(titles).chain(rows.into_iter().take(ROWS_SHOWN)))?;
+    let more = write_top(out, &titles.split(' ').collect::<Vec<_>>(), &rows, ROWS_SHOWN)?;
     if more > 0 { writeln!(out, "and {more} more, which --json has") } else { Ok(()) }
 }
 

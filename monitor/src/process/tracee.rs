@@ -120,6 +120,15 @@ fn wait_with(tid: i32, flags: i32) -> io::Result<(Tracee, Stop)> {
     Ok((Tracee(tid), stop))
 }
 
+/// What a call gives for a thread that was killed meanwhile. Its end is still to be waited for.
+pub fn gone() -> io::Error {
+    io::Error::from_raw_os_error(libc::ESRCH)
+}
+
+pub fn is_gone(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.raw_os_error() == Some(libc::ESRCH))
+}
+
 fn check(result: i64) -> io::Result<i64> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
@@ -279,7 +288,7 @@ impl Tracee {
         let mut was_stopped = false;
         loop {
             if self.is_exiting() {
-                return Err(io::Error::from_raw_os_error(libc::ESRCH));
+                return Err(gone());
             }
             self.resume_to_syscall(0)?;
             match std::iter::repeat_with(|| wait(self.0))
@@ -293,7 +302,7 @@ impl Tracee {
                 }
                 _ => {
                     let _ = self.resume(0);
-                    return Err(io::Error::from_raw_os_error(libc::ESRCH));
+                    return Err(gone());
                 }
             }
         }

@@ -14,7 +14,7 @@ use crate::{
     process::{
         Target,
         ticker::Ticker,
-        tracee::{Restarts, Stop, Tracee, wait},
+        tracee::{Restarts, Stop, Tracee, is_gone, wait},
     },
 };
 
@@ -147,10 +147,7 @@ pub fn follow_command(
                 return Ok(if upkeep.ticker.has_timed_out { 0 } else { status });
             }
             Ok((tracee, stop)) => match family.on_stop(session, tracee, stop) {
-                Err(error)
-                    if error
-                        .downcast_ref::<io::Error>()
-                        .is_some_and(|error| error.raw_os_error() == Some(libc::ESRCH)) => {}
+                Err(error) if is_gone(&error) => {}
                 // It has yet to run any code of its own.
                 Err(error) if family.holds.get(&(root.0 as u32)) == Some(&Hold::Loading) => {
                     root.signal(libc::SIGKILL);

@@ -11,7 +11,7 @@ use super::{
     space::Space,
     tracer::{Thread, Tracer},
 };
-use crate::process::tracee::{Regs, Stop, Tracee};
+use crate::process::tracee::{Regs, Stop, Tracee, gone};
 
 const CODE_SEGMENT_64: u64 = 0x33;
 
@@ -60,7 +60,7 @@ impl Tracer {
         let (child, (thread, space)) = (parent.other_thread()?, self.parts(parent)?);
         // What was read is then its exit status.
         if parent.is_exiting() {
-            return Err(io::Error::from_raw_os_error(libc::ESRCH).into());
+            return Err(gone().into());
         }
         let flags = clone_flags(space, regs.orig_rax, regs);
         let has = |flag: i32| flags & flag as u64 != 0;

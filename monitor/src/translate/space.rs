@@ -19,7 +19,7 @@ use crate::{
     isa::{Mode, decoder},
 };
 
-/// A stop costs as much as copying some twenty blocks, so each copies what may run next.
+/// A stop costs far more than copying a block, so each copies what may run next.
 const BLOCKS_AHEAD: usize = 96;
 
 /// Where a thread is, in the program's own terms.
@@ -35,9 +35,9 @@ pub struct Space {
     name: String,
     pub memory: File,
     pub cache: Cache,
-    /// Sorted, each with whether it can change without a system call. `None` while out of date.
-    mappings: Option<Vec<(Arc<Mapping>, bool)>>,
-    known_mappings: Vec<(Arc<Mapping>, bool)>,
+    /// Sorted, each with whether it can change without a system call.
+    mappings: Vec<(Arc<Mapping>, bool)>,
+    are_mappings_stale: bool,
     pub layout: u64,
     /// The times that a block was left after so many bytes; and for each, whether it was counted as whole.
     partial: HashMap<(u32, u16, bool), u64>,
@@ -62,8 +62,8 @@ impl Space {
             name,
             memory,
             cache,
-            mappings: None,
-            known_mappings: Vec::new(),
+            mappings: Vec::new(),
+            are_mappings_stale: true,
             layout: 0,
             partial: HashMap::default(),
             emulated: HashMap::default(),
@@ -131,17 +131,16 @@ impl Space {
         let overlaps = |(mapping, _): &(Arc<Mapping>, bool)| {
             mapping.addresses.start < addresses.end && addresses.start < mapping.addresses.end
         };
-        self.mappings.as_ref().unwrap_or(&self.known_mappings).iter().any(overlaps)
+        self.mappings.iter().any(overlaps)
     }
 
     pub fn remapped(&mut self, addresses: &Range<u64>) {
-        self.known_mappings =
-            self.mappings.take().unwrap_or_else(|| std::mem::take(&mut self.known_mappings));
+        self.are_mappings_stale = true;
         self.cache.forget(addresses);
     }
 
     fn known(&self, address: u64) -> Option<(Arc<Mapping>, bool)> {
-        let mappings = self.mappings.as_ref()?;
+        let mappings = Some(&self.mappings).filter(|_| !self.are_mappings_stale)?;
         mappings
             .get(mappings.partition_point(|(mapping, _)| mapping.addresses.end <= address))
             .filter(|(mapping, _)| mapping.addresses.start <= address)
@@ -151,7 +150,7 @@ impl Space {
     /// The executable mapping at an address, and whether it can change.
     pub fn mapping(&mut self, tracee: Tracee, address: u64) -> Option<(Arc<Mapping>, bool)> {
         self.known(address).or_else(|| {
-            let old = self.mappings.take().unwrap_or_else(|| std::mem::take(&mut self.known_mappings));
+            let old = std::mem::take(&mut self.mappings);
             let listed = Mapping::list_with_change(tracee.0)
                 .map_err(|_| self.obstacle = Some("its mappings cannot be read"))
                 .unwrap_or_default();
@@ -167,7 +166,8 @@ impl Space {
                 }
                 (same.unwrap_or_else(|| Arc::new(mapping)), can_change)
             };
-            self.mappings = Some(listed.into_iter().map(share).collect());
+            self.mappings = listed.into_iter().map(share).collect();
+            self.are_mappings_stale = false;
             self.layout += 1;
             self.known(address)
         })

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{Observer, Settings, family::Birth, signals::Signals, space::Space, syscalls::Call};
-use crate::process::tracee::{Regs, Start, Stop, Tracee, Waiter, wait};
+use crate::process::tracee::{Regs, Start, Stop, Tracee, Waiter, gone, is_gone, wait};
 use crate::process::{launch::GRACE, ticker::Ticker};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -97,10 +97,7 @@ impl Tracer {
             match self.waiter.next(self.threads.len()) {
                 Ok((tracee, stop)) => match self.on_stop(tracee, stop, observer) {
                     // It was killed meanwhile, and we will hear of that.
-                    Err(error)
-                        if error
-                            .downcast_ref::<io::Error>()
-                            .is_some_and(|error| error.raw_os_error() == Some(libc::ESRCH)) => {}
+                    Err(error) if is_gone(&error) => {}
                     result => result?,
                 },
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -175,7 +172,7 @@ impl Tracer {
         let thread = self.threads.get_mut(&tracee);
         thread
             .and_then(|thread| self.spaces.get_mut(&thread.space).map(|space| (thread, space)))
-            .ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
+            .ok_or_else(gone)
     }
 
     fn on_gone(&mut self, tracee: Tracee, observer: &mut dyn Observer) -> Result<()> {
@@ -256,7 +253,7 @@ impl Tracer {
         regs.gs_base = space.cache.region.address_of(thread.area);
         // Resuming it would lose the stop that says where it ended.
         if tracee.is_exiting() {
-            return Err(io::Error::from_raw_os_error(libc::ESRCH));
+            return Err(gone());
         }
         tracee.set_regs(&regs)
     }

@@ -83,11 +83,7 @@ impl Observer for Launched<'_> {
         let frames =
             unwinder.unwind(at(victim.unwrap_or(instruction).ip()), registers, stack, None, &|_| true).frames;
         let site = unwinder.intern(at(instruction.ip()), &|_| true);
-        // A short-lived program may be deleted by the next tick.
-        if std::mem::take(&mut unwinder.has_news) {
-            self.namer.learn_names();
-        }
-        self.namer.pending.push(Pending { tid, site, instruction, victim, frames });
+        self.namer.add(Pending { tid, site, instruction, victim, frames });
         self.is_done = self.after_hit != Next::GoOn;
         self.after_hit
     }

@@ -19,7 +19,7 @@ pub struct Pending {
 
 pub struct Namer {
     pub unwinder: Unwinder,
-    pub pending: Vec<Pending>,
+    pending: Vec<Pending>,
     places: HashMap<Moment, Place>,
     printer: Printer,
 }
@@ -34,7 +34,15 @@ impl Namer {
         }
     }
 
-    pub fn learn_names(&mut self) {
+    pub fn add(&mut self, hit: Pending) {
+        // A short-lived program may be deleted by the next `take`.
+        if std::mem::take(&mut self.unwinder.has_news) {
+            self.learn_names();
+        }
+        self.pending.push(hit);
+    }
+
+    fn learn_names(&mut self) {
         self.places.extend(self.unwinder.name(&|_| true));
     }
 

@@ -135,16 +135,7 @@ fn note_hit(namer: &mut Namer, deep: &DeepSample, stack: &[u8], sites: Vec<Instr
     for instruction in sites {
         let site = namer.unwinder.intern(at(instruction.ip()), &|_| true);
         frames.splice(..frames.len().min(1), [site]);
-        namer.pending.push(Pending {
-            tid: task.tid,
-            site,
-            instruction,
-            victim: None,
-            frames: frames.clone(),
-        });
-    }
-    if std::mem::take(&mut namer.unwinder.has_news) {
-        namer.learn_names();
+        namer.add(Pending { tid: task.tid, site, instruction, victim: None, frames: frames.clone() });
     }
 }
 
