@@ -39,3 +39,10 @@ groups:
           severity: warning
         annotations:
           summary: "The recorder on {{ $labels.instance }} has not finished an interval for five minutes"
+      - alert: SimdtopIsDown
+        expr: up == 0 and on (job, instance) last_over_time(simdtop_info[1d])
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The recorder on {{ $labels.instance }} no longer answers"

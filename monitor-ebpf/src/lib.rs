@@ -252,6 +252,8 @@ pub struct Cpu {
     /// Bits of counters whose last read failed, and of those whose `deltas` mean nothing.
     pub unread: u32,
     pub missing: u32,
+    /// Non-zero when there has been a context switch since `readings`.
+    pub has_switched: u64,
     pub readings: [u64; COUNTERS],
     pub deltas: [u64; COUNTERS],
     /// What tasks have used here since the last flush, and in the interval that it ended.

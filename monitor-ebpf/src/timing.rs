@@ -54,7 +54,7 @@ pub struct Times {
     pub interrupt: u64,
 }
 
-/// Set by user space, but for `lost`.
+/// Set by user space.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Control {

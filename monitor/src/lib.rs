@@ -1,6 +1,6 @@
 //! The library behind the `simdtop` command. It has no stable interface: scripts use `--json`.
 //!
-//! Each module uses only those declared above it. docs/architecture.md is the map.
+//! Each module uses only the groups above its own. docs/architecture.md is the map.
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::todo)]
 
 pub mod isa;
@@ -15,12 +15,13 @@ pub mod code;
 pub mod model;
 
 pub mod capture;
+
+pub mod explain;
 pub mod history;
 pub mod probe;
 pub mod scan;
 pub mod translate;
 
-pub mod explain;
 pub mod mix;
 pub mod timing;
 pub mod trap;

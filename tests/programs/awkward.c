@@ -12,8 +12,10 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -123,6 +125,30 @@ static void waits(void) {
     printf("not woken by a child: %d\n", epoll_wait(polls, &(struct epoll_event){0}, 1, 200));
 }
 
+// A child reads slowly, and sends a signal that is ignored before each read.
+static void ignored(void) {
+    static char sent[3 << 20], got[1 << 16];
+    int ends[2], polls = epoll_create1(0), status;
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends)) return;
+    for (size_t i = 0; i < sizeof sent; i++) sent[i] = i % 251;
+    if (!fork()) {
+        size_t done = 0, wrong = 0;
+        close(ends[0]);
+        for (ssize_t more; kill(getppid(), SIGWINCH), usleep(500), (more = read(ends[1], got, sizeof got)) > 0;)
+            for (ssize_t i = 0; i < more; i++) wrong += got[i] != sent[done++ % sizeof sent];
+        for (int i = 0; i < 100; i++) kill(getppid(), SIGWINCH), usleep(2000);
+        _exit(wrong || done != 3 * sizeof sent);
+    }
+    struct iovec parts[] = {{sent, 1 << 20}, {sent, 0}, {sent + (1 << 20), 2 << 20}};
+    printf("%zd ", write(ends[0], sent, sizeof sent));
+    printf("%zd ", writev(ends[0], parts, 3));
+    printf("%zd\n", sendmsg(ends[0], &(struct msghdr){.msg_iov = parts, .msg_iovlen = 3}, 0));
+    close(ends[0]);
+    for (int i = 0; i < 5; i++) printf("%d ", epoll_wait(polls, &(struct epoll_event){0}, 1, 30));
+    wait(&status);
+    printf("%d\n", status);
+}
+
 static void family(void) {
     int status;
     pid_t child = fork();
@@ -177,6 +203,7 @@ static void crash(void) { spin(1000), *(volatile long *)seen = 0; }
 int main(int total, char **words) {
 #define CASE(name) if (total > 1 && !strcmp(words[1], #name)) name();
     CASE(threads) CASE(abandon) CASE(storm) CASE(faults) CASE(waits) CASE(family)
-    CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash) CASE(timers)
+    CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash) CASE(timers) CASE(ignored)
+    if (total > 2) pause();
     return 3;
 }

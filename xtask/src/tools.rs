@@ -100,11 +100,16 @@ pub fn for_tests(sh: &Shell) -> Result<()> {
 }
 
 pub fn for_full_tests(sh: &Shell) -> Result<()> {
-    apt(sh, &["bpftrace", "clang", "gdb", "libllvm15", "libpython3.11-testsuite", "qemu-user", "valgrind"])?;
+    apt(
+        sh,
+        &["bpftrace", "clang", "gdb", "libllvm15", "libpython3.11-testsuite", "lld", "qemu-user", "valgrind"],
+    )?;
     apt(sh, &["chromium", "linux-perf", "openssl", "prometheus", "python3-venv", "time", "x264"])?;
     for (program, package) in [("go", "golang-go"), ("java", "default-jdk-headless"), ("node", "nodejs")] {
         unless_present(sh, program, package)?;
     }
+    // Go changes the layout of its tables from time to time.
+    conda(sh, "go=1.26")?;
     let python = cache_dir()?.join("python");
     if !python.exists() {
         cmd!(sh, "python3 -m venv {python}").run()?;

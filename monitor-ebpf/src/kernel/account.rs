@@ -63,6 +63,8 @@ pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool, read_counters: bool) {
     if read_counters {
         counters::advance(cpu);
     }
+    // What was counted across a switch belongs to the CPU, and to no one task.
+    let are_its_own = core::mem::replace(&mut cpu.has_switched, u64::from(!read_counters)) == 0;
     let key = current.address();
     let now = current.runtime_ns();
     let known = cpu.task == key;
@@ -102,7 +104,7 @@ pub fn charge(cpu: &mut Cpu, current: Thread, dead: bool, read_counters: bool) {
     };
     totals.runtime_ns += slice_ns;
     totals.missing |= missing;
-    if read_counters {
+    if read_counters && are_its_own {
         counters::add_deltas(&mut totals.counts, &cpu.deltas);
     }
     // A dead thread's totals go at once, so that short-lived processes do not fill the table.

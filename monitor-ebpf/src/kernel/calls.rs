@@ -219,9 +219,12 @@ fn close(frame: &Frame, hit: &Hit) -> Option<()> {
         add(&mut node.cut_short, 1);
     }
     add(&mut node.total.wall, wall);
-    add(&mut node.total.blocked, blocked);
-    add(&mut node.total.runqueue, runqueue);
-    add(&mut node.total.interrupt, interrupt);
+    // Most calls wait for nothing, and each of these is a locked instruction.
+    if blocked | runqueue | interrupt != 0 {
+        add(&mut node.total.blocked, blocked);
+        add(&mut node.total.runqueue, runqueue);
+        add(&mut node.total.interrupt, interrupt);
+    }
     if !wall > node.not_min_ns {
         node.not_min_ns = !wall;
     }

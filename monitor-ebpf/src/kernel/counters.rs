@@ -5,6 +5,8 @@ use aya_ebpf::{
 };
 use simdtop_ebpf::{COUNTERS, Cpu};
 
+const LOWEST_ERROR: u64 = -4095_i64 as u64;
+
 /// An array for each event, indexed by CPU: aya allows a perf event array no more entries than that.
 macro_rules! event_arrays {
     ($($index:literal $name:ident)*) => {
@@ -33,7 +35,7 @@ pub fn read(event: u32) -> Option<u64> {
     let value = unsafe {
         bpf_perf_event_read(core::ptr::from_ref(array(event)?).cast_mut().cast(), BPF_F_CURRENT_CPU)
     };
-    (value as i64 >= 0).then_some(value)
+    (value < LOWEST_ERROR).then_some(value)
 }
 
 /// Sets `cpu.deltas` and `cpu.missing` to what was counted since the last call.
@@ -62,7 +64,8 @@ fn advance_one(cpu: &mut Cpu, counter: usize) {
     }
     match read(counter as u32) {
         Some(now) => {
-            cpu.deltas[counter] = now.saturating_sub(cpu.readings[counter]);
+            // APERF can go back after a suspend.
+            cpu.deltas[counter] = (now.wrapping_sub(cpu.readings[counter]) as i64).max(0) as u64;
             cpu.readings[counter] = now;
         }
         None => {

@@ -84,7 +84,9 @@ fn send(may_read: bool, fill: impl FnOnce(&mut Sample, Thread)) -> bool {
         pages = size;
     }
     let wake = rings::wake_flag(ring);
-    let Some(mut entry) = ring.reserve_bytes(size_of::<DeepSample>() + (pages * PAGE) as usize, 0) else {
+    let Some(mut entry) =
+        rings::persist(|| ring.reserve_bytes(size_of::<DeepSample>() + (pages * PAGE) as usize, 0))
+    else {
         cpu.losses.samples += 1;
         return false;
     };

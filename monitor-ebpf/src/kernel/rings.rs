@@ -31,6 +31,12 @@ pub fn for_this_cpu() -> &'static RingBuf {
     ring
 }
 
+/// In an NMI the kernel tries a ring's lock only once, and another CPU may hold it for a moment.
+#[inline(always)]
+pub fn persist<T>(reserve: impl Fn() -> Option<T>) -> Option<T> {
+    reserve().or_else(&reserve).or_else(&reserve).or_else(&reserve)
+}
+
 /// A wake-up costs more than a sample, so ask for one only when the ring is filling.
 #[inline(always)]
 pub fn wake_flag(ring: &RingBuf) -> u64 {

@@ -9,29 +9,30 @@ use crate::{
 };
 
 const USER_32_BIT_CS: u64 = 0x23;
+/// In `pt_regs`.
+const CS_OFFSET: u32 = 17 * 8;
 /// PEBS and IBS set this otherwise unused flag.
 const EXACT_IP: u64 = 1 << 3;
 
 #[perf_event]
 pub fn on_sample(ctx: PerfEventContext) -> u32 {
     let current = Thread::current();
-    let Some(cpu) = account::this_cpu() else { return 0 };
+    let Some(cpu) = account::this_cpu().filter(|_| !current.is_idle()) else { return 0 };
     // SAFETY: the verifier checks reads of the context.
     let period = unsafe { (*ctx.ctx).sample_period };
     let weight_ns = if config!(max_weight_ns) == 0 { period } else { busy_since_last_sample(cpu) };
-    if current.is_idle() {
-        return 0;
-    }
+
     let clock_khz = clock::measure(cpu);
     cpu.samples_in_slice += 1;
     cpu.preemptible = u32::from(!current.is_real_time());
     // A task that is never switched out would otherwise be charged after its exec, to the wrong program.
-    if cpu.watched != 0 && cpu.busy == 0 {
+    // An NMI can come after the switch program has moved on to the next task, and before the kernel has.
+    if cpu.watched != 0 && cpu.busy == 0 && cpu.task == current.address() {
         account::charge(cpu, current, false, true);
     }
     let ring = rings::for_this_cpu();
     let wake = rings::wake_flag(ring);
-    let Some(mut entry) = ring.reserve::<Sample>(0) else {
+    let Some(mut entry) = rings::persist(|| ring.reserve::<Sample>(0)) else {
         cpu.losses.samples += 1;
         return 0;
     };
@@ -62,6 +63,8 @@ pub fn fill(sample: &mut Sample, ctx: &PerfEventContext, current: Thread, weight
         sample.flags = Sample::KERNEL_MODE;
         sample.ip_index = 0;
     } else {
+        // The PMU's driver puts a 64-bit selector beside an exact address.
+        let cs = if eflags & EXACT_IP != 0 { current.user_registers().read::<u64>(CS_OFFSET) } else { cs };
         sample.flags = if cs & 0xffff == USER_32_BIT_CS { Sample::MODE_32_BIT } else { 0 };
         copy_code(sample);
     }

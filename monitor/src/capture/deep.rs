@@ -47,6 +47,8 @@ pub struct DeepCapture {
     settings: DeepSettings,
     rate_hz: u32,
     events: Vec<Counter>,
+    /// The kinds of core that have the event.
+    kinds: usize,
     program: OwnedFd,
     rings: Rings,
     states: CpuStates,
@@ -70,6 +72,10 @@ impl DeepCapture {
     ) -> Result<(Self, T)> {
         host::access::check()?;
         host::access::raise_open_file_limit();
+        ensure!(
+            settings.period.is_some() || settings.event.is_time() || CpuSet::tickless().0.is_empty(),
+            "a rate for this event would restart the tick on this host's nohz_full CPUs: give a period with -c, such as -c 100000"
+        );
         let cpus = CpuSet::online()?.0;
         let config = Config {
             layout: host::kernel_types(&CgroupVersion::Two)?.layout,
@@ -94,6 +100,7 @@ impl DeepCapture {
             rate_hz: rate::choose(settings.rate_hz, DEFAULT_RATE_HZ, cpus.len()),
             states: object.cpu_states()?,
             events: Vec::new(),
+            kinds: 1,
             side_band: SideBand::new(),
             started: Instant::now(),
             stopped: None,
@@ -129,7 +136,9 @@ impl DeepCapture {
     }
 
     fn open(&mut self, aim: impl Fn(&mut Builder), enable: bool) -> io::Result<()> {
-        for mut builder in self.settings.event.builders() {
+        let (builders, before) = (self.settings.event.builders(), self.events.len());
+        let last = builders.len() - 1;
+        for (index, mut builder) in builders.into_iter().enumerate() {
             match self.settings.period {
                 Some(period) => builder.sample_period(period),
                 None if self.settings.event.is_time() => {
@@ -138,13 +147,23 @@ impl DeepCapture {
                 None => builder.sample_frequency(self.rate_hz.into()),
             };
             aim(builder.inherit(true).wakeup_events(1));
-            let mut event = builder.build()?;
+            let mut event = match builder.build() {
+                // On a hybrid part, one kind of core may lack it.
+                Err(error)
+                    if error.kind() == io::ErrorKind::NotFound
+                        && (index < last || self.events.len() > before) =>
+                {
+                    continue;
+                }
+                event => event?,
+            };
             event.set_bpf(self.program.as_raw_fd())?;
             if enable {
                 event.enable()?;
             }
             self.events.push(event);
         }
+        self.kinds = self.events.len() - before;
         Ok(())
     }
 
@@ -153,7 +172,7 @@ impl DeepCapture {
         match error.raw_os_error() {
             Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EINVAL) if self.settings.event.is_hardware() => {
                 anyhow!(
-                    "this machine cannot sample {name} ({error}). `simdtop doctor` says whether it has a PMU; cpu-clock and page-faults need none"
+                    "this machine cannot sample {name} ({error}). `simdtop doctor` says whether it has a PMU; AMD's precise events need a later kernel than 6.1; cpu-clock and page-faults need none"
                 )
             }
             Some(libc::EMFILE) => anyhow!(
@@ -193,7 +212,7 @@ impl DeepCapture {
     pub fn sampling(&mut self) -> Result<Sampling> {
         let event = &self.settings.event;
         // On a hybrid part each kind of core has its own event, and only together do they cover the time.
-        let kinds = event.builders().len() as f64;
+        let kinds = self.kinds as f64;
         let times = self
             .events
             .iter_mut()

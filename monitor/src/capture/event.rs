@@ -21,7 +21,18 @@ impl Event {
         Self { pmu: 0, config: if pmu.cpus.is_some() { u64::from(pmu.id) << 32 } else { 0 } }
     }
 
-    /// With nothing excluded: IBS and the msr PMU refuse every exclusion.
+    /// It can only be counted by a general counter.
+    pub fn branches(pmu: &CorePmu) -> Self {
+        Self { config: Self::cycles(pmu).config | 4, ..Self::cycles(pmu) }
+    }
+
+    pub fn timer(cpu: u32, rate_hz: u32) -> Builder<'static> {
+        let mut timer = Self::CPU_CLOCK.on_cpu(cpu);
+        timer.sample_period(1_000_000_000 / u64::from(rate_hz)).exclude_idle(true);
+        timer
+    }
+
+    /// For this thread, with nothing excluded: IBS and the msr PMU refuse every exclusion.
     pub fn builder(self) -> Builder<'static> {
         let mut builder = Builder::new(Software::DUMMY);
         let attributes = builder.include_kernel().include_hv().attrs_mut();
@@ -41,10 +52,11 @@ impl Event {
     }
 
     /// A fixed period, because one event in frequency mode restarts the tick on every nohz_full CPU.
-    pub fn precise_sampler(self, cpu: u32, period: u64) -> Builder<'static> {
-        let mut builder = self.on_cpu(cpu);
-        // IBS takes only multiples of 16. Without `wakeup_events`, PEBS gathers samples and runs our program late.
-        builder.sample_period(period & !15).precise_ip(SampleSkid::RequireZero).wakeup_events(1).pinned(true);
+    pub fn precise_sampler(self, period: u64) -> Builder<'static> {
+        let mut builder = self.builder();
+        // The next level of precision is tied to one counter, which perf would then go without.
+        // Without `wakeup_events`, PEBS gathers samples and runs our program late.
+        builder.sample_period(period).precise_ip(SampleSkid::RequestZero).wakeup_events(1).pinned(true);
         builder
     }
 }

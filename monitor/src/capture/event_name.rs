@@ -152,7 +152,8 @@ fn apply_terms(config: &mut [u64; 3], pmu: &str, terms: &str, may_name_events: b
 
 /// The instructions that can cause one of the core PMU's own events.
 fn class_of_raw(vendor: Vendor, config: u64) -> &'static str {
-    match (vendor, config & 0xff, config >> 8 & 0xff) {
+    // AMD's event numbers go on above bit 31.
+    match (vendor, config & 0xff | config >> 24 & 0xf00, config >> 8 & 0xff) {
         (Vendor::Intel, 0xb1, 0x10) | (Vendor::Amd, 0x02, _) | (Vendor::Amd, 0x08, 0x01) => "x87",
         (Vendor::Intel, 0xc7, 0x40 | 0x80 | 0xc0) | (Vendor::Amd, 0x08, 0x20) => "v512",
         (Vendor::Intel, 0xc7, 0x10 | 0x20 | 0x30) | (Vendor::Amd, 0x08, 0x10) => "v256+",
@@ -205,8 +206,9 @@ impl FromStr for NamedEvent {
             "the modifiers are u, k and up to three p"
         );
         // IBS cannot leave a mode out, and the kernel's own events only ever come in kernel mode.
-        let needs_kernel =
-            precise > 0 && vendor() == Vendor::Amd || pmu == SOFTWARE && matches!(config[0], 3 | 4);
+        let needs_kernel = precise > 0 && vendor() == Vendor::Amd
+            || text.starts_with("ibs_")
+            || pmu == SOFTWARE && matches!(config[0], 3 | 4);
         let kernel = modifiers.contains('k') || needs_kernel && !modifiers.contains('u');
         let user = modifiers.contains('u') || !modifiers.contains('k');
         Ok(Self { name: text.into(), pmu, config, user, kernel, precise, class: class.parse().ok() })

@@ -11,6 +11,7 @@ mod programs;
 mod rate;
 mod sampler;
 mod table;
+mod trial;
 mod wake;
 
 use anyhow::{Result, ensure};
@@ -134,12 +135,14 @@ impl Capture {
     }
 
     fn watch(&mut self, cpu: u32, cpu_count: usize) -> Result<()> {
-        let sampler = Sampler::open(
-            self.plan.sampler(cpu, self.rate_hz),
-            cpu,
-            cpu_count,
-            Some(self.programs.sample_program.as_fd()),
-        )?;
+        let open =
+            |builder| Sampler::open(builder, cpu, cpu_count, Some(self.programs.sample_program.as_fd()));
+        // Another tool may have taken the counter since the trial.
+        let precise = self.plan.precise_sampler(cpu, self.rate_hz).and_then(|builder| open(builder).ok());
+        let sampler = match precise.and_then(Sampler::if_counting) {
+            Some(sampler) => sampler,
+            None => open(Event::timer(cpu, self.rate_hz))?,
+        };
         let counters = self.plan.counters.iter().map(|&(counter, event)| (counter as u32, event));
         for (index, event) in
             counters.chain([APERF, MPERF].into_iter().zip(self.plan.aperf_mperf.into_iter().flatten()))

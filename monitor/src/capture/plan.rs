@@ -1,9 +1,12 @@
 //! Tries each source of evidence on this machine, and says why where one is missing.
 
-use perf_event::{Builder, events::Software};
-use std::time::{Duration, Instant};
+use perf_event::Builder;
+use std::time::Duration;
 
-use super::event::{Event, on_cpu};
+use super::{
+    event::{Event, on_cpu},
+    trial,
+};
 use crate::{
     host::{
         self, KernelTypes,
@@ -60,6 +63,10 @@ impl Plan {
         let (model, pmus) = (Model::of_this_cpu(), CorePmu::all());
         let mut plan = Self::default();
         match counters {
+            Counters::Real if pmu::is_lent_to_guests() => plan.without_pmu(
+                model,
+                "KVM lends the whole PMU to guests, and none could start while simdtop counted",
+            ),
             Counters::Real if !pmus.is_empty() => plan.use_pmu(model, pmus, cpus),
             Counters::Real => plan.without_pmu(model, &no_pmu()),
             Counters::Off => plan.without_pmu(model, "--no-counters leaves the PMU alone"),
@@ -73,39 +80,29 @@ impl Plan {
         plan
     }
 
-    pub fn sampler(&self, cpu: u32, rate_hz: u32) -> Builder<'static> {
-        match self.precise.iter().find(|pmu| pmu.serves(cpu)) {
-            Some(pmu) => {
-                Event::cycles(pmu).precise_sampler(cpu, u64::from(self.tsc_khz) * 1000 / u64::from(rate_hz))
-            }
-            None => {
-                let mut timer = Event::CPU_CLOCK.on_cpu(cpu);
-                timer.sample_period(1_000_000_000 / u64::from(rate_hz)).exclude_idle(true);
-                timer
-            }
-        }
+    pub fn precise_sampler(&self, cpu: u32, rate_hz: u32) -> Option<Builder<'static>> {
+        let pmu = self.precise.iter().find(|pmu| pmu.serves(cpu))?;
+        let mut builder =
+            Event::cycles(pmu).precise_sampler(u64::from(self.tsc_khz) * 1000 / u64::from(rate_hz));
+        builder.any_pid().one_cpu(cpu as usize);
+        Some(builder)
     }
 
     pub fn sampler_name(&self) -> &'static str {
-        match (self.precise.is_empty(), models::vendor()) {
-            (true, _) => "cpu-clock",
-            (false, Vendor::Amd) => "cycles (IBS)",
-            (false, _) => "cycles (PEBS)",
-        }
+        if self.precise.is_empty() { "cpu-clock" } else { "cycles (PEBS)" }
     }
 
     fn note(&mut self, name: &'static str, finding: Result<String, String>) {
         self.sources.push(Source::new(name, finding));
     }
 
-    /// Notes both kinds of counter. `missing` is why one that the model has is not in use.
-    fn note_counters(&mut self, model: &Model, missing: &str) {
-        use Counter::{AmxBusy, Fp256, Fp512, Level0, Level1, Level2, Throttle};
-        let kinds = [
-            ("license_counters", &[Level0, Level1, Level2, Throttle][..]),
-            ("width_counters", &[Fp256, Fp512, AmxBusy]),
-        ];
-        for (name, kind) in kinds {
+    /// Notes both kinds of counter. `missing` is why each is not in use, if the model has it.
+    fn note_counters(&mut self, model: &Model, missing: [&str; 2]) {
+        for ((name, kind), missing) in
+            [("license_counters", &Counter::LICENSES[..]), ("width_counters", &Counter::WIDTHS)]
+                .into_iter()
+                .zip(missing)
+        {
             let in_use: Vec<_> = self
                 .counters
                 .iter()
@@ -132,46 +129,67 @@ impl Plan {
 
     fn without_pmu(&mut self, model: &Model, reason: &str) {
         self.note("precise_sampling", Err(format!("{reason}. The timer samples instead")));
-        self.note_counters(model, reason);
+        self.note_counters(model, [reason; 2]);
     }
 
     fn use_pmu(&mut self, model: &Model, pmus: Vec<CorePmu>, cpus: &host::cpu::CpuSet) {
         let first_cpu = |pmu: &CorePmu| cpus.0.iter().copied().find(|&cpu| pmu.serves(cpu));
-        let precise = pmus
-            .iter()
-            .try_for_each(|pmu| first_cpu(pmu).map_or(Ok(()), |cpu| gives_precise_samples(pmu, cpu)));
-        let allocation = pmu::allocate(model, Budget::of_this_host(precise.is_ok()));
-        let event = |counter: Counter| match counter {
-            Counter::Cycles => msr(1).filter(|_| pmu::has_aperf()).or(Some(Event::cycles(&pmus[0]))),
-            _ => model.code(counter).map(|config| Event { pmu: pmus[0].id, config }),
+        let try_precise =
+            |pmu| first_cpu(pmu).map_or(Ok(()), |cpu| on_cpu(cpu, || trial::precise_samples(pmu)));
+        let precise = if models::vendor() == Vendor::Amd {
+            Err("IBS takes one event on each CPU, which is left to perf and `profile -e cycles:pp`".into())
+        } else if pmu::has_guests() {
+            Err("PEBS stops while a guest runs, and guests lose theirs while the host has one".into())
+        } else {
+            pmus.iter().try_for_each(try_precise)
         };
-        self.counters =
-            allocation.counters.iter().filter_map(|&counter| Some((counter, event(counter)?))).collect();
-        let mut missing =
-            "too few of the PMU's counters are free. Turning off kernel.nmi_watchdog frees one".to_owned();
-        if let Some(cpu) = first_cpu(&pmus[0]).filter(|_| !self.counters.is_empty()) {
-            // A hypervisor can accept an event and never count it, which would read as level 0 for ever.
-            let proof = event(Counter::Level0).unwrap_or(Event::cycles(&pmus[0]));
-            match time_reads(proof, cpu) {
-                Ok(cost) => self.count_at_switches = cost < SLOW_READ,
-                Err(reason) => (self.counters, missing) = (Vec::new(), reason),
-            }
-        }
-        self.note(
-            "precise_sampling",
-            match precise {
-                Ok(()) if allocation.precise_sampler => Ok("samples name the exact instruction".into()),
-                Ok(()) => {
-                    Err("the license counters need its counter. Turning off kernel.nmi_watchdog frees one"
-                        .into())
-                }
-                Err(reason) => Err(format!("{reason}. The timer samples instead")),
-            },
-        );
-        if allocation.precise_sampler {
+        let mut has_room = false;
+        let missing = match first_cpu(&pmus[0]) {
+            Some(cpu) => on_cpu(cpu, || {
+                let allocation =
+                    pmu::allocate(model, Budget::new(trial::free_counters(&pmus[0]), precise.is_ok()));
+                has_room = allocation.precise_sampler;
+                self.try_counters(model, &pmus[0], allocation.counters)
+            }),
+            None => ["only the performance cores have them, and none is watched"; 2],
+        };
+        let precise = precise.and(has_room.then_some(()).ok_or(pmu::TOO_FEW.into()));
+        if precise.is_ok() {
             (self.precise, self.measure_weights) = (pmus, true);
         }
-        self.note_counters(model, &missing);
+        let finding = precise.map(|()| "samples name the exact instruction".into());
+        self.note(
+            "precise_sampling",
+            finding.map_err(|reason| format!("{reason}. The timer samples instead")),
+        );
+        self.note_counters(model, missing);
+    }
+
+    /// Takes those that work. Gives why the license and the width counters are missing, if they are.
+    fn try_counters(
+        &mut self,
+        model: &Model,
+        pmu: &CorePmu,
+        mut counters: Vec<Counter>,
+    ) -> [&'static str; 2] {
+        let event = |counter: Counter| match model.code(counter) {
+            Some(config) => Event { pmu: pmu.id, config },
+            None => msr(1).filter(|_| pmu::has_aperf()).unwrap_or(Event::cycles(pmu)),
+        };
+        let tried = pmu::with_witness(&counters);
+        let counts = trial::counts(tried.iter().map(|&counter| event(counter)));
+        let mut missing =
+            pmu::keep_working(&mut counters, &tried.into_iter().zip(counts).collect::<Vec<_>>());
+        let cost = counters.first().and_then(|&counter| trial::read_cost(event(counter)).ok());
+        self.count_at_switches = cost.is_some_and(|cost| cost < SLOW_READ);
+        // A share of the cycles can be had from some slices, and a count cannot.
+        if !self.count_at_switches
+            && counters.extract_if(.., |counter| Counter::WIDTHS.contains(counter)).count() > 0
+        {
+            missing[1] = "the hypervisor makes reads too slow for each context switch";
+        }
+        self.counters = counters.into_iter().map(|counter| (counter, event(counter))).collect();
+        missing
     }
 
     fn use_stand_ins(&mut self) {
@@ -222,54 +240,5 @@ impl Plan {
         };
         self.multiply_chain = chain.is_ok();
         self.note("clock", if self.aperf_mperf.is_some() { Ok("by APERF/MPERF".into()) } else { chain });
-    }
-}
-
-fn spin(time: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < time {}
-}
-
-/// Opening the event is no proof: under some hypervisors it then never fires.
-fn gives_precise_samples(pmu: &CorePmu, cpu: u32) -> Result<(), String> {
-    let fires = || {
-        let mut event = Event::cycles(pmu).precise_sampler(cpu, 100_000).build()?.sampled(4096)?;
-        event.enable()?;
-        on_cpu(cpu, || spin(Duration::from_millis(1)));
-        event.disable()?;
-        std::io::Result::Ok(event.next_record().is_some())
-    };
-    match fires() {
-        Ok(true) => Ok(()),
-        Ok(false) => Err("the PMU accepts precise events but gives no samples".into()),
-        Err(error) => Err(format!("the PMU refuses precise events ({error})")),
-    }
-}
-
-/// Checks that the event counts, and gives what a read costs beyond that of a software event.
-fn time_reads(event: Event, cpu: u32) -> Result<Duration, String> {
-    let fastest = |mut counter: perf_event::Counter| {
-        let (mut best, mut count) = (Duration::MAX, 0);
-        for _ in 0..16 {
-            let start = Instant::now();
-            count = counter.read()?;
-            best = best.min(start.elapsed());
-        }
-        std::io::Result::Ok((best, count))
-    };
-    let measure = || {
-        let counter = event.count_on(cpu)?;
-        // Long enough for a license from our own start-up to run out.
-        spin(Duration::from_millis(3));
-        Ok((fastest(counter)?, fastest(Builder::new(Software::PAGE_FAULTS).enabled(true).build()?)?))
-    };
-    match on_cpu(cpu, measure) {
-        std::io::Result::Ok(((_, 0), _)) => {
-            Err("the PMU accepts the events but does not count them. The hypervisor may filter them".into())
-        }
-        Ok(((hardware, _), (software, _))) => Ok(hardware.saturating_sub(software)),
-        Err(error) => {
-            Err(format!("the PMU refuses the events ({error}). Another tool may hold its counters"))
-        }
     }
 }

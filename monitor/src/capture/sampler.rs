@@ -38,6 +38,11 @@ impl Sampler {
         Ok(Self { event, ran_for: Duration::ZERO })
     }
 
+    /// A pinned event that found no counter cannot be read.
+    pub fn if_counting(mut self) -> Option<Self> {
+        self.event.read().is_ok().then_some(self)
+    }
+
     /// True once the event's clock stands still between two calls.
     pub fn has_stopped(&mut self) -> bool {
         let now = self.event.read_full().ok().and_then(|reading| reading.time_running()).unwrap_or_default();

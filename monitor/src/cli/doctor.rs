@@ -1,11 +1,12 @@
 //! `simdtop doctor`: which evidence this machine offers, and why not the rest.
 
 use anyhow::Result;
-use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
+use std::{io::Write, process::ExitCode, time::Duration};
 
 use super::{
-    common::{Watch, open_report},
+    destination::Destination,
     self_test::{self, Check, Outcome},
+    watch::Watch,
 };
 use crate::{
     capture::{Counters, Plan},
@@ -15,7 +16,7 @@ use crate::{
         models::{Downclocking, Model},
     },
     model::Source,
-    output::{json::write_line, words::wrap},
+    output::words::wrap,
     pipeline,
 };
 
@@ -24,12 +25,8 @@ pub struct Arguments {
     /// Run known scalar, 256-bit and 512-bit code for a few seconds, and check that each source responds
     #[arg(long)]
     self_test: bool,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    /// Write to this file instead of stdout
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
 }
 
 #[derive(serde::Serialize)]
@@ -43,6 +40,7 @@ struct Report {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let mut out = arguments.destination.open(&[], false)?;
     let words = |error: &anyhow::Error| format!("{error:#}");
     let kernel = host::kernel_types(&CgroupVersion::Two);
     let watchable = CpuSet::online()?.without(&CpuSet::isolated());
@@ -84,9 +82,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         sources,
         self_test,
     };
-    let mut out = open_report(arguments.output.as_deref(), false)?;
-    if arguments.json { write_line(&mut out, &report) } else { write_text(&mut out, &report) }?;
-    out.flush()?;
+    out.give(&report, |out| write_text(out, &report))?;
     Ok(ExitCode::from(u8::from(!works || failed)))
 }
 

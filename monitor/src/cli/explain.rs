@@ -7,12 +7,13 @@ use std::{
     process::ExitCode,
 };
 
-use super::common::{Destination, read_text};
+use super::{destination::Destination, values::read_text};
 use crate::{
     explain::explain,
     host::cpu::native,
-    output::{json::write_line, verdicts::write_explanation},
-    scan::{Core, map},
+    image::{Core, map},
+    isa::Syntax,
+    output::verdicts::write_explanation,
 };
 
 #[derive(clap::Args)]
@@ -26,6 +27,9 @@ pub struct Arguments {
     /// The bytes are 32-bit code, where the log does not say
     #[arg(long = "32")]
     bits_32: bool,
+    /// The syntax of instructions
+    #[arg(long, value_enum, default_value_t)]
+    syntax: Syntax,
     #[command(flatten)]
     destination: Destination,
 }
@@ -57,13 +61,8 @@ pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
         !text.starts_with("\x7fELF"),
         "that is a binary: paste the crash message, and name the binary with --file"
     );
-    let explanation = explain(&text, arguments.file.as_deref(), arguments.bits_32, native().as_ref())?;
-    let mut out = arguments.destination.open(false)?;
-    if arguments.destination.is_json() {
-        write_line(&mut out, &explanation)
-    } else {
-        write_explanation(&mut out, &explanation)
-    }?;
-    out.flush()?;
+    let explanation =
+        explain(&text, arguments.file.as_deref(), arguments.bits_32, arguments.syntax, native().as_ref())?;
+    arguments.destination.open(&[], false)?.give(&explanation, |out| write_explanation(out, &explanation))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -30,11 +30,3 @@ pub fn on_interrupt(finish: impl FnOnce() + Send + 'static) -> Result<()> {
     })?;
     Ok(())
 }
-
-/// Gives these signals back their usual effect, for the time that a last report takes.
-pub fn exit_on_next_signal() {
-    for number in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the default action involves no code of ours.
-        unsafe { libc::signal(number, libc::SIG_DFL) };
-    }
-}

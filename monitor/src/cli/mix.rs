@@ -9,11 +9,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::common::{Destination, cpu, read_text, seconds, warn_of_missing_features};
+use super::{
+    destination::Destination,
+    values::{Top, cpu, read_text, seconds, warn_of_missing_features},
+};
 use crate::{
     isa::{Cpu, Syntax},
     mix::{Counter, Mix},
-    output::{json::write_line, mix as formats, warn, words::grouped},
+    output::{mix as formats, warn, words::grouped},
     translate::{Settings, Tracer},
 };
 
@@ -27,12 +30,11 @@ pub struct Arguments {
     /// Compare two results that were saved as JSON, and run nothing
     #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], conflicts_with_all = ["command", "pose_as", "duration"])]
     compare: Vec<PathBuf>,
-    /// Terminate the command after this long
+    /// End after this long; the command is then terminated
     #[arg(long, value_name = "SECS", value_parser = seconds)]
     duration: Option<Duration>,
-    /// The rows of each list in the text
-    #[arg(long, value_name = "COUNT", default_value_t = 10)]
-    top: usize,
+    #[command(flatten)]
+    rows: Top,
     #[arg(short, long, hide = true)]
     pid: Option<String>,
     /// The syntax of instructions
@@ -62,18 +64,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         arguments.pid.is_none(),
         "only a command that simdtop starts can be counted: `simdtop profile -p` samples the mix of a running process"
     );
-    let is_json = arguments.destination.is_json();
-    let mut out = arguments.destination.open(arguments.compare.is_empty())?;
+    let mut report = arguments.destination.open(&[], arguments.compare.is_empty())?;
     if let [before, after] = &arguments.compare[..] {
         let (before, after) = (saved(before)?, saved(after)?);
         let changes = formats::changes(&before, &after);
         let whole = serde_json::json!({"exact": before.exact && after.exact, "changes": changes});
-        if is_json {
-            write_line(&mut out, &whole)
-        } else {
-            formats::write_changes(&mut out, &changes, arguments.top)
-        }?;
-        out.flush()?;
+        report.give(&whole, |out| formats::write_changes(out, &changes, arguments.rows.top))?;
         return Ok(ExitCode::SUCCESS);
     }
     arguments.pose_as.iter().for_each(warn_of_missing_features);
@@ -101,8 +97,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if shown > 0 {
         write!(io::stderr(), "\x1b[K")?;
     }
-    if is_json { write_line(&mut out, &mix) } else { formats::write(&mut out, &mix, arguments.top) }?;
-    out.flush()?;
+    report.give(&mix, |out| formats::write(out, &mix, arguments.rows.top))?;
     if arguments.destination.output.is_some() {
         mix.gaps.iter().for_each(|gap| warn(format_args!("not exact: {gap}")));
     }

@@ -1,6 +1,6 @@
 //! Arguments, wiring and exit status: a file for each command.
 
-mod common;
+mod destination;
 mod doctor;
 mod explain;
 mod export;
@@ -19,6 +19,8 @@ mod subject;
 mod time;
 mod top;
 mod trap;
+mod values;
+mod watch;
 
 use clap::{CommandFactory, Parser};
 use std::{io, process::ExitCode};

@@ -1,13 +1,12 @@
 //! How snapshots are shown, live or replayed.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use std::{
-    io::{self, IsTerminal, Write},
-    path::PathBuf,
-};
 
-use super::common::{Format, open_report};
+use super::{
+    destination::{Format, TableDestination},
+    values::Wide,
+};
 use crate::{
     model::{Grouping, Snapshot},
     output::{
@@ -21,21 +20,16 @@ pub struct Presentation {
     /// Print text instead of opening the screen; the default when stdout is not a terminal
     #[arg(short, long)]
     batch: bool,
-    /// Print a JSON line for each interval
-    #[arg(long, conflicts_with = "csv")]
-    json: bool,
-    /// Print CSV
-    #[arg(long)]
-    csv: bool,
-    /// Write to this file instead of stdout; .json and .csv choose the format
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    table: TableDestination,
     /// What a row is
     #[arg(long, value_enum, default_value_t)]
     by: Grouping,
     /// A row for each thread; short for --by thread
     #[arg(short = 'H', long, conflicts_with = "by")]
     threads: bool,
+    #[command(flatten)]
+    wide: Wide,
     /// Add a table of CPUs to the text
     #[arg(long, conflicts_with_all = ["json", "csv"])]
     per_cpu: bool,
@@ -50,10 +44,16 @@ fn column() -> impl TypedValueParser<Value = Column> {
 }
 
 impl Presentation {
+    fn formats(&self) -> [(Format, bool); 2] {
+        // -b asks for text whatever the file is called, and gives way to another format's flag.
+        [self.table.csv(), (Format::Text, self.batch && !self.table.has_flag())]
+    }
+
     pub fn is_on_screen(&self) -> bool {
-        let for_script = self.batch || self.per_cpu || self.json || self.csv || self.output.is_some();
+        let destination = &self.table.destination;
+        let for_script = self.batch || self.per_cpu || self.table.has_flag() || destination.output.is_some();
         !for_script
-            && io::stdout().is_terminal()
+            && destination.is_terminal(false)
             && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
     }
 
@@ -61,23 +61,18 @@ impl Presentation {
         View {
             grouping: if self.threads { Grouping::Thread } else { self.by },
             order: Order { column: self.sort, inverted: false },
+            least_width: self.wide.least(),
         }
     }
 
     pub fn printer(&self) -> Result<impl FnMut(&Snapshot) -> Result<()>> {
-        let (mut out, mut is_first) = (open_report(self.output.as_deref(), false)?, true);
-        // -b asks for text, whatever the file is called.
-        let name = self.output.as_deref().filter(|_| !self.batch);
-        let format = Format::choose(self.json, self.csv, name);
+        let (mut report, mut is_first) = (self.table.destination.open(&self.formats(), false)?, true);
         Ok(move |snapshot: &Snapshot| {
-            let written = match format {
-                Format::Json => output::json::write(&mut out, snapshot, self.view()),
-                Format::Csv => {
-                    output::csv::write(&mut out, snapshot, self.view(), std::mem::take(&mut is_first))
-                }
-                Format::Text => output::text::write(&mut out, snapshot, self.view(), self.per_cpu),
-            };
-            written.and_then(|()| out.flush()).context("cannot write the output")
+            report.write(|out, format| match format {
+                Format::Json => output::json::write(out, snapshot, self.view()),
+                Format::Csv => output::csv::write(out, snapshot, self.view(), std::mem::take(&mut is_first)),
+                _ => output::text::write(out, snapshot, self.view(), self.per_cpu),
+            })
         })
     }
 }

@@ -8,11 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    common::{Watch, seconds},
-    interrupt::on_interrupt,
-    past::DEFAULT_FOLDER,
-};
+use super::{interrupt::on_interrupt, past::DEFAULT_FOLDER, values::seconds, watch::Watch};
 use crate::{
     pipeline::{self, Command},
     record::{Recorder, Store},

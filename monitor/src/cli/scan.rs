@@ -1,20 +1,17 @@
 //! `simdtop scan`: which features a file needs, and whether it will run on a CPU.
 
 use anyhow::{Result, ensure};
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
-use super::common::{Destination, Pids, class, cpu, find_targets};
+use super::{
+    destination::Destination,
+    values::{Pids, Top, class, cpu, find_targets},
+};
 use crate::{
     isa::{Class, Cpu, Syntax},
-    output::{
-        json::write_line,
-        verdicts::{write_file, write_totals, write_verdict},
-        warn,
-    },
-    scan::{Input, Request, Verdict, process_inputs, scan},
+    output::{verdicts::write_scan, warn},
+    scan::{FileReport, Input, Request, Verdict, process_inputs, scan},
 };
-
-const SOME_FUNCTIONS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,6 +33,8 @@ pub struct Arguments {
     /// List every function that uses a feature
     #[arg(long)]
     functions: bool,
+    #[command(flatten)]
+    rows: Top,
     /// Judge each file alone, without the libraries that it needs
     #[arg(long)]
     no_libraries: bool,
@@ -46,12 +45,18 @@ pub struct Arguments {
     destination: Destination,
 }
 
+#[derive(serde::Serialize)]
+struct Whole<'a> {
+    target: Option<&'a str>,
+    files: &'a [FileReport],
+}
+
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let mut inputs: Vec<_> = arguments.paths.iter().flat_map(|path| Input::expand(path)).collect();
     for target in find_targets(&arguments.pid)? {
         inputs.extend(process_inputs(target.pid)?);
     }
-    let mut out = arguments.destination.open(false)?;
+    let mut out = arguments.destination.open(&[], false)?;
     let follow_libraries = arguments.target.is_some() && !arguments.no_libraries;
     let request = Request {
         target: arguments.target,
@@ -65,36 +70,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     for (report, error) in reports.iter().filter_map(|report| Some((report, report.error.as_ref()?))) {
         warn(format_args!("{}: {error}", report.path.display()));
     }
-    if arguments.destination.is_json() {
-        #[derive(serde::Serialize)]
-        struct Whole<'a> {
-            target: Option<&'a str>,
-            files: &'a [crate::scan::FileReport],
-        }
-        write_line(
-            &mut out,
-            &Whole { target: request.target.as_ref().map(|target| target.name.as_str()), files: &reports },
-        )?;
-    } else {
-        let (target, most) =
-            (request.target.as_ref(), if arguments.functions { usize::MAX } else { SOME_FUNCTIONS });
-        let is_brief = reports.iter().filter(|report| !report.is_library).count() > 1
-            && !arguments.functions
-            && request.sites.is_none();
-        for report in reports.iter().filter(|report| report.error.is_none()) {
-            // What runs is no news.
-            match report.verdict {
-                Some(Verdict::Runs) if report.is_library => {}
-                Some(Verdict::Runs) if is_brief => write_verdict(&mut out, report, target)?,
-                _ => write_file(&mut out, report, target, most)?,
-            }
-        }
-        target
-            .filter(|_| is_brief)
-            .into_iter()
-            .try_for_each(|target| write_totals(&mut out, &reports, target))?;
-    }
-    out.flush()?;
+    let (target, most) =
+        (request.target.as_ref(), arguments.rows.top.or(arguments.functions.then_some(usize::MAX)));
+    let is_detailed = arguments.functions || request.sites.is_some();
+    out.give(&Whole { target: target.map(|target| target.name.as_str()), files: &reports }, |out| {
+        write_scan(out, &reports, target, is_detailed, most)
+    })?;
     let fails = reports.iter().any(|report| report.verdict == Some(Verdict::Fails));
     Ok(ExitCode::from(if fails {
         1

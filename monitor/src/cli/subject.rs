@@ -1,24 +1,15 @@
 //! What a command looks at: running processes, or a command that it starts.
 
 use anyhow::{Result, bail, ensure};
-use rustix::process::{Pid, Signal, kill_process};
-use std::{
-    ffi::OsString,
-    io::{IsTerminal, Write},
-    time::Duration,
-};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    time::{Instant, sleep, sleep_until},
+use std::{ffi::OsString, io::IsTerminal, time::Duration};
+
+use super::values::{Pids, find_targets, seconds};
+use crate::{
+    output::warn,
+    process::{Target, launch, ticker::Ticker},
 };
 
-use super::{
-    common::{Pids, find_targets, seconds},
-    interrupt::exit_on_next_signal,
-};
-use crate::process::{Target, launch};
-
-const EXIT_POLL: Duration = Duration::from_millis(50);
+const TICK: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Subject {
@@ -51,44 +42,25 @@ impl Subject {
         find_targets(&self.pid)
     }
 
+    /// How watching a running process will end, as the end of a sentence.
+    pub fn until(&self) -> &'static str {
+        if self.duration.is_some() { "" } else { " until Ctrl-C, or until the process exits" }
+    }
+
     /// Starts the command, if any, and waits for the end. Gives the status to exit with.
-    pub async fn run(&self, targets: &[Target]) -> Result<u8> {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let mut child_changed = signal(SignalKind::child())?;
-        let mut deadline = Instant::now() + self.duration.unwrap_or(Duration::from_secs(u32::MAX.into()));
+    pub fn run(&self, targets: &[Target]) -> Result<u8> {
         if !self.launches() {
-            if self.duration.is_none() && std::io::stderr().is_terminal() {
-                writeln!(std::io::stderr(), "Watching until Ctrl-C, or until the process exits.")?;
+            let mut ticker = Ticker::start(TICK, None, self.duration);
+            if std::io::stderr().is_terminal() {
+                warn(format_args!("sampling{}", self.until()));
             }
-            while targets.iter().any(Target::is_running) {
-                tokio::select! {
-                    () = sleep(EXIT_POLL) => {}
-                    () = sleep_until(deadline) => break,
-                    _ = interrupt.recv() => break,
-                    _ = terminate.recv() => break,
-                }
+            while !ticker.is_over() && targets.iter().any(Target::is_running) {
+                ticker.pause();
+                ticker.ticks();
             }
-            exit_on_next_signal();
             return Ok(0);
         }
-        let mut child = launch::spawn(&mut launch::command(&self.command))?;
-        let (pid, mut timed_out) = (Pid::from_child(&child), false);
-        loop {
-            if let Some(status) = child.try_wait()? {
-                exit_on_next_signal();
-                return Ok(if timed_out { 0 } else { launch::exit_code(status) });
-            }
-            let pass_on = tokio::select! {
-                _ = child_changed.recv() => continue,
-                _ = interrupt.recv() => if launch::shares_ctrl_c() { continue } else { Signal::INT },
-                _ = terminate.recv() => Signal::TERM,
-                () = sleep_until(deadline) => {
-                    deadline += launch::GRACE;
-                    if std::mem::replace(&mut timed_out, true) { Signal::KILL } else { Signal::TERM }
-                }
-            };
-            kill_process(pid, pass_on)?;
-        }
+        let pid = launch::spawn(&mut launch::command(&self.command))?.id() as i32;
+        Ok(Ticker::start(TICK, Some(pid), self.duration).wait_for_command()?)
     }
 }

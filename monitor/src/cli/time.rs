@@ -1,12 +1,15 @@
 //! `simdtop time`: how long a part of a program takes, and what it waits for.
 
-use anyhow::{Context, Result, ensure};
-use std::{ffi::OsString, io::Write, path::PathBuf, process::ExitCode, time::Duration};
+use anyhow::{Context, Result};
+use std::{path::PathBuf, process::ExitCode};
 
-use super::common::{Destination, Pids, find_targets, open_report, seconds};
+use super::{
+    destination::{self, Destination},
+    subject::Subject,
+    values::Top,
+};
 use crate::{
     output::{
-        json::write_line,
         timing::{self as formats, Timeline},
         warn,
     },
@@ -14,16 +17,14 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+// Only `--` can tell the command from the functions.
+#[command(mut_arg("command", |argument| argument.trailing_var_arg(false).last(true)))]
 pub struct Arguments {
     /// A function (name, a::b, 'glob*', library:name), or a span FROM..TO of addresses, file.c:LINE or usdt:provider:name
     #[arg(value_name = "FUNC", required = true)]
     parts: Vec<Spec>,
-    /// Running processes
-    #[arg(short, long, value_name = "PID,..", conflicts_with = "command")]
-    pid: Vec<Pids>,
-    /// End after this long; a command that was started is then terminated
-    #[arg(long, value_name = "SECS", value_parser = seconds)]
-    duration: Option<Duration>,
+    #[command(flatten)]
+    subject: Subject,
     /// Write every call to this file, as a timeline that Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -34,45 +35,31 @@ pub struct Arguments {
     #[arg(long, value_name = "HITS", default_value_t = 200_000)]
     max_rate: u64,
     #[command(flatten)]
+    rows: Top,
+    #[command(flatten)]
     destination: Destination,
-    /// A command to start, which is timed with its children
-    #[arg(value_name = "CMD", last = true)]
-    command: Vec<OsString>,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let (launches, targets) = (!arguments.command.is_empty(), find_targets(&arguments.pid)?);
-    ensure!(launches || !targets.is_empty(), "give a running process with -p PID, or a command after --");
-    let mut out = arguments.destination.open(launches)?;
-    let mut timeline = arguments
-        .trace
-        .as_deref()
-        .map(|path| open_report(Some(path), launches).map(Timeline::new))
-        .transpose()?;
+    let (subject, targets) = (&arguments.subject, arguments.subject.targets()?);
+    let mut report = arguments.destination.open(&[], subject.launches())?;
+    let mut timeline =
+        arguments.trace.as_deref().map(|path| destination::open(path).map(Timeline::new)).transpose()?;
     let trace =
         timeline.as_mut().map(|timeline| Box::new(|name: &str, call: &_| timeline.add(name, call)) as Trace);
     let mut session = Session::start(arguments.parts, !arguments.no_tail_calls, trace)?;
-    let status = if launches {
-        follow_command(&mut session, &arguments.command, arguments.duration, |error| {
+    let status = if subject.launches() {
+        follow_command(&mut session, &subject.command, subject.duration, |error| {
             warn(format_args!("waiting for a library to be opened, because so far {error}"))
         })?
     } else {
-        let ready = || {
-            warn(if arguments.duration.is_some() {
-                "timing"
-            } else {
-                "timing until Ctrl-C, or until the process exits"
-            })
-        };
-        follow_processes(&mut session, &targets, arguments.duration, arguments.max_rate, ready).map(|()| 0)?
+        let ready = || warn(format_args!("timing{}", subject.until()));
+        follow_processes(&mut session, &targets, subject.duration, arguments.max_rate, ready).map(|()| 0)?
     };
-    let timing = session.finish()?;
-    if timing.functions.iter().any(|part| part.calls > 0) || session.check_names().is_ok() {
-        let is_json = arguments.destination.is_json();
-        if is_json { write_line(&mut out, &timing) } else { formats::write(&mut out, &timing) }?;
-        out.flush()?;
+    let (timing, names) = (session.finish()?, session.check_names());
+    if timing.functions.iter().any(|part| part.calls > 0) || names.is_ok() {
+        report.give(&timing, |out| formats::write(out, &timing, arguments.rows.top))?;
     }
-    let names = session.check_names();
     drop(session);
     timeline.iter_mut().try_for_each(Timeline::finish).context("cannot write the trace")?;
     names.map(|()| ExitCode::from(status))

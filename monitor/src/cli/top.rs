@@ -3,11 +3,7 @@
 use anyhow::Result;
 use std::{process::ExitCode, time::Duration};
 
-use super::{
-    common::{Watch, seconds},
-    interrupt::on_interrupt,
-    presentation::Presentation,
-};
+use super::{interrupt::on_interrupt, presentation::Presentation, values::seconds, watch::Watch};
 use crate::{
     pipeline::{self, Command},
     ui,

@@ -2,16 +2,16 @@
 
 use anyhow::Result;
 use std::{
-    io::{BufWriter, Write},
     process::ExitCode,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Instant,
 };
 
 use super::{
-    common::{Destination, class, warn_of_missing_features},
+    destination::{Destination, Format, Report},
     interrupt::on_interrupt,
     subject::Subject,
+    values::{class, warn_of_missing_features},
 };
 use crate::{
     image::Libraries,
@@ -58,34 +58,33 @@ fn kind(text: &str) -> Result<Kind> {
     }
 }
 
-struct Report {
-    out: BufWriter<Box<dyn Write>>,
-    is_json: bool,
+struct Sites {
+    report: Report,
     catches: Catches,
 }
 
-impl Report {
-    fn add(&mut self, new: &[Catch]) -> std::io::Result<()> {
-        for catch in new {
-            if self.is_json {
-                write_line(&mut self.out, catch).map(|()| _ = self.catches.add(catch))
-            } else {
-                self.catches.write(&mut self.out, catch)
-            }?;
+impl Sites {
+    fn add(&mut self, new: &[Catch]) -> Result<()> {
+        if new.is_empty() {
+            return Ok(());
         }
-        if new.is_empty() { Ok(()) } else { self.out.flush() }
+        self.report.write(|out, format| {
+            new.iter().try_for_each(|catch| match format {
+                Format::Json => write_line(out, catch).map(|()| _ = self.catches.add(catch)),
+                _ => self.catches.write(out, catch),
+            })
+        })
     }
 
-    fn finish(&mut self, kind: &Kind) -> std::io::Result<()> {
-        if !self.is_json {
-            self.catches.write_summary(&mut self.out, kind.name())?;
-        }
-        self.out.flush()
+    fn finish(&mut self, kind: &Kind) -> Result<()> {
+        self.report.write(|out, format| {
+            if format == Format::Json { Ok(()) } else { self.catches.write_summary(out, kind.name()) }
+        })
     }
 }
 
 /// Gives the command's status, and whether all of it was seen.
-fn in_command(arguments: &Arguments, wanted: &Wanted, report: &mut Report) -> Result<(u8, bool)> {
+fn in_command(arguments: &Arguments, wanted: &Wanted, report: &mut Sites) -> Result<(u8, bool)> {
     let pose_as = wanted.kind.cpu().cloned();
     pose_as.iter().for_each(warn_of_missing_features);
     let settings = Settings {
@@ -119,7 +118,7 @@ fn in_processes(
     arguments: &Arguments,
     wanted: &Wanted,
     targets: &[Target],
-    report: &mut Report,
+    report: &mut Sites,
 ) -> Result<()> {
     static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
     if wanted.kind.cpu().is_some() {
@@ -148,14 +147,13 @@ fn in_processes(
             .is_some_and(|(start, duration)| start.elapsed() >= duration);
         Ok(!(is_over || WAS_INTERRUPTED.load(Relaxed) || arguments.first && report.catches.total() > 0))
     })?;
-    Ok(report.finish(&wanted.kind)?)
+    report.finish(&wanted.kind)
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (targets, launches) = (arguments.subject.targets()?, arguments.subject.launches());
-    let is_json = arguments.destination.is_json();
     let mut report =
-        Report { out: arguments.destination.open(launches)?, is_json, catches: Catches::default() };
+        Sites { report: arguments.destination.open(&[], launches)?, catches: Catches::default() };
     let wanted = Wanted::new(arguments.kind.clone(), arguments.only.clone(), arguments.exclude.clone());
     let (status, saw_all) = match launches {
         true => in_command(&arguments, &wanted, &mut report)?,

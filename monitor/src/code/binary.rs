@@ -72,7 +72,12 @@ pub struct Binary<'a> {
     pub declared_level: Option<usize>,
     pub is_go: bool,
     pub needed: Vec<&'a [u8]>,
-    pub search_path: Vec<&'a [u8]>,
+    pub rpath: Option<&'a [u8]>,
+    pub runpath: Option<&'a [u8]>,
+    /// It has no section headers, or packs its relocations as Android does, so code that nothing seems to reach may run.
+    pub(super) hides_roots: bool,
+    /// Its code sections have a size and no bytes.
+    pub is_debug_file: bool,
 }
 
 impl<'a> Binary<'a> {
@@ -96,7 +101,10 @@ impl<'a> Binary<'a> {
             declared_level: None,
             is_go: false,
             needed: Vec::new(),
-            search_path: Vec::new(),
+            rpath: None,
+            runpath: None,
+            hides_roots: false,
+            is_debug_file: false,
         }
     }
 

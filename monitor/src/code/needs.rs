@@ -31,6 +31,8 @@ pub struct Needs {
     /// The file can learn what the CPU has.
     pub can_check: bool,
     explicit: Features,
+    /// Something outside the file has checked for these.
+    granted: Features,
 }
 
 impl Needs {
@@ -39,6 +41,7 @@ impl Needs {
             by_function: vec![[(need, need); 2]; functions.list.len()],
             can_check: false,
             explicit: Features::NONE,
+            granted: Features::NONE,
         }
     }
 
@@ -65,6 +68,7 @@ impl Needs {
             .map(|function| function.features)
             .collect();
         let need = |way: Way, function: &Function| match way {
+            Way::None if binary.hides_roots => Need::Unsure,
             Way::None => Need::Unreferenced,
             Way::Checked => Need::Dispatched,
             Way::Chosen if can_check => Need::Dispatched,
@@ -104,11 +108,16 @@ impl Needs {
             by_function: reach.ways.iter().zip(all).enumerate().map(of_function).collect(),
             can_check,
             explicit,
+            granted: Features::NONE,
         }
     }
 
+    pub fn granting(self, granted: Features) -> Self {
+        Self { granted, ..self }
+    }
+
     /// A function's features, split by need.
-    pub fn of(&self, index: usize, function: &Function) -> [(Features, Need); 4] {
+    pub fn of(&self, index: usize, function: &Function) -> impl Iterator<Item = (Features, Need)> {
         let [(first, first_explicit), (rest, rest_explicit)] = self.by_function[index];
         let (always, later) = (function.always, function.features - function.always);
         let ordinary = |features: Features| features - self.explicit;
@@ -118,5 +127,9 @@ impl Needs {
             (ordinary(later), rest),
             (later - ordinary(later), rest_explicit),
         ]
+        .into_iter()
+        .flat_map(|(features, need)| {
+            [(features - self.granted, need), (features & self.granted, need.min(Need::Dispatched))]
+        })
     }
 }

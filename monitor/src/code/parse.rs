@@ -1,7 +1,7 @@
 //! Reads an ELF file's sections, symbols, relocations and notes into a [`Binary`].
 
 use anyhow::{Context, Result, bail};
-use gimli::UnwindSection;
+
 use object::{
     Architecture, Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable,
     RelocationFlags, RelocationTarget, SectionFlags, SegmentFlags, SymbolFlags, SymbolKind, elf,
@@ -12,10 +12,16 @@ use super::{
     binary::{Binary, Link, Root, Section},
     names::tells_of_the_cpu,
 };
-use crate::isa::{Instruction, Mnemonic, Mode, decoder};
+use crate::{
+    image::{GoTable, function_bounds, layout},
+    isa::{Instruction, Mnemonic, Mode, decoder, little_endian},
+};
 
 /// The sections of an object file are laid out from here, so that small constants are not taken for addresses.
 const OBJECT_BASE: u64 = 1 << 32;
+
+const ANDROID_REL: u32 = 0x6000_0001;
+const ANDROID_RELA: u32 = 0x6000_0002;
 
 type File<'a> = object::File<'a>;
 
@@ -24,7 +30,7 @@ fn flags(section: &object::Section) -> u32 {
 }
 
 fn words(bytes: &[u8], size: usize) -> impl Iterator<Item = u64> {
-    bytes.chunks_exact(size).map(|word| word.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+    bytes.chunks_exact(size).map(little_endian)
 }
 
 impl<'a> Binary<'a> {
@@ -47,7 +53,8 @@ impl<'a> Binary<'a> {
             binary.read_symbols(&file, &bases, with_roots || is_object);
             binary.read_relocations(&file, &bases, with_roots);
         };
-        let ((), unwound) = rayon::join(tables, || if is_object { Vec::new() } else { unwind_bounds(&file) });
+        let ((), unwound) =
+            rayon::join(tables, || if is_object { Vec::new() } else { function_bounds(&file) });
         if !binary.labels.is_empty() {
             unwound.iter().for_each(|function| _ = binary.labels.remove(&function.start));
         }
@@ -99,7 +106,10 @@ impl<'a> Binary<'a> {
                     .is_ok_and(|name| name.starts_with(".plt") || name == ".iplt")
                     .then(|| address..address.saturating_add(section.size())),
             );
+            self.hides_roots |=
+                matches!(section.kind(), object::SectionKind::Elf(ANDROID_REL | ANDROID_RELA));
             if flags(&section) & elf::SHF_EXECINSTR != 0 {
+                self.is_debug_file |= section.size() > 0 && section.file_range().is_none();
                 self.code.push(Section {
                     address,
                     bytes: section.data().context("truncated: its code is missing")?,
@@ -109,6 +119,7 @@ impl<'a> Binary<'a> {
             }
         }
         // Section headers are optional.
+        self.hides_roots |= bases.len() == 1;
         for segment in file.segments().filter(|_| bases.len() == 1) {
             match segment.flags() {
                 SegmentFlags::Elf { p_flags } if p_flags & elf::PF_X != 0 => {
@@ -144,7 +155,7 @@ impl<'a> Binary<'a> {
     }
 
     fn read_symbols(&mut self, file: &File<'a>, bases: &[u64], with_names: bool) {
-        let is_runnable = file.section_by_name(".interp").is_some()
+        let is_runnable = layout::segment(file, elf::PT_INTERP).is_some()
             || dynamic(file)
                 .any(|(tag, value)| tag == elf::DT_FLAGS_1 as u64 && value & u64::from(elf::DF_1_PIE) != 0);
         self.is_program =
@@ -189,7 +200,7 @@ impl<'a> Binary<'a> {
     }
 
     fn read_relocations(&mut self, file: &File<'a>, bases: &[u64], with_roots: bool) {
-        let word_size = if file.is_64() { 8 } else { 4 };
+        let word_size = layout::word_size(file);
         let starts_up = |section: &object::Section| {
             section.name().is_ok_and(|name| {
                 [".init_array", ".preinit_array", ".ctors", ".fini_array"]
@@ -212,6 +223,11 @@ impl<'a> Binary<'a> {
             .collect();
         for (place, relocation) in file.dynamic_relocations().into_iter().flatten() {
             let RelocationFlags::Elf { r_type } = relocation.flags() else { continue };
+            let addend = if relocation.has_implicit_addend() && file.is_64() {
+                layout::word_at(file, place).unwrap_or(0)
+            } else {
+                relocation.addend() as u64
+            };
             let link = match relocation.target() {
                 _ if matches!(r_type, elf::R_X86_64_DTPMOD64 | elf::R_X86_64_TPOFF64) => Link::ThreadLocal,
                 RelocationTarget::Symbol(_) if !with_roots => continue,
@@ -220,10 +236,10 @@ impl<'a> Binary<'a> {
                     .and_then(|table| table.symbol_by_index(index).ok())
                     .map_or(Link::Elsewhere, |symbol| Self::link_to(&symbol, bases, relocation.addend())),
                 _ if r_type == elf::R_X86_64_IRELATIVE => {
-                    self.roots.push((relocation.addend() as u64, Root::Resolver));
+                    self.roots.push((addend, Root::Resolver));
                     Link::Elsewhere
                 }
-                _ => Link::To(relocation.addend() as u64),
+                _ => Link::To(addend),
             };
             match link {
                 Link::To(target) if !tables.iter().any(|table| table.contains(&place)) => {
@@ -292,52 +308,31 @@ impl<'a> Binary<'a> {
             .and_then(|digit| char::from(digit).to_digit(10))
             .map(|level| level as usize);
         (self.declared_level, self.is_go) = (by_note.max(by_go), !data(".go.buildinfo").is_empty());
-        let text = |at: u64| data(".dynstr").get(at as usize..)?.split(|&byte| byte == 0).next();
+        let strings = dynamic(file).find(|(tag, _)| *tag == elf::DT_STRTAB as u64);
+        let strings =
+            strings.and_then(|(_, address)| layout::bytes_at(file, address, u64::MAX)).unwrap_or_default();
+        let text = |at: u64| strings.get(at as usize..)?.split(|&byte| byte == 0).next();
         for (tag, value) in dynamic(file) {
-            match tag as u32 {
-                1 => self.needed.extend(text(value)),
-                12 | 13 => self.roots.push((value, Root::Start)),
-                15 | 29 => {
-                    self.search_path.extend(text(value).unwrap_or_default().split(|&byte| byte == b':'))
-                }
+            match tag as i64 {
+                elf::DT_NEEDED => self.needed.extend(text(value)),
+                elf::DT_INIT | elf::DT_FINI => self.roots.push((value, Root::Start)),
+                elf::DT_RPATH => self.rpath = text(value),
+                elf::DT_RUNPATH => self.runpath = text(value),
                 _ => {}
             }
         }
     }
 }
 
-/// The tags and values of the dynamic section: 1 is a needed library, 12 and 13 are run at load and unload, 15 and 29 are search paths.
+/// The tags and values of the dynamic section.
 fn dynamic<'a>(file: &File<'a>) -> impl Iterator<Item = (u64, u64)> + use<'a> {
-    let bytes = file.section_by_name(".dynamic").and_then(|section| section.data().ok()).unwrap_or_default();
-    let mut words = words(bytes, if file.is_64() { 8 } else { 4 });
+    let mut words =
+        words(layout::segment(file, elf::PT_DYNAMIC).unwrap_or_default().1, layout::word_size(file));
     std::iter::from_fn(move || words.next().zip(words.next()))
-}
-
-fn unwind_bounds(file: &File) -> Vec<Range<u64>> {
-    let mut bounds = Vec::new();
-    if let Some(section) = file.section_by_name(".eh_frame") {
-        let mut frames = gimli::EhFrame::new(section.data().unwrap_or_default(), gimli::LittleEndian);
-        frames.set_address_size(if file.is_64() { 8 } else { 4 });
-        let bases = gimli::BaseAddresses::default().set_eh_frame(section.address());
-        let mut entries = frames.entries(&bases);
-        while let Ok(Some(entry)) = entries.next() {
-            // A signal frame's entry starts a byte early.
-            if let gimli::CieOrFde::Fde(partial) = entry
-                && let Ok(entry) = partial.parse(gimli::EhFrame::cie_from_offset)
-                && !entry.is_signal_trampoline()
-            {
-                bounds.push(entry.initial_address()..entry.end_address());
-            }
-        }
-    }
-    bounds
+        .take_while(|(tag, _)| *tag != elf::DT_NULL as u64)
 }
 
 fn go_bounds(file: &File) -> Vec<Range<u64>> {
-    let go = [".gopclntab", ".data.rel.ro.gopclntab"]
-        .iter()
-        .find_map(|name| file.section_by_name(name)?.data().ok());
-    let go =
-        go.and_then(|table| crate::image::GoTable::parse(table, file.section_by_name(".text")?.address()));
+    let go = GoTable::of(file);
     go.iter().flat_map(|table| table.all_bounds()).map(|function| function.start.0..function.end.0).collect()
 }

@@ -1,8 +1,8 @@
 //! Finds functions that can return with dirty upper halves.
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, OpAccess};
 
-use crate::isa::{jump_target, stops};
+use crate::isa::{Upper, has_tracked_upper, jump_target, stops, upper_effect, written_vector};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -23,9 +23,6 @@ pub fn returns_dirty(instructions: &[Instruction]) -> Option<u64> {
                 break;
             }
             seen[index] |= 1 << state as u8;
-            let is_low_and_wide = |register: iced_x86::Register| {
-                (register.is_ymm() || register.is_zmm()) && register.number() < 16
-            };
             let used = factory
                 .info(instruction)
                 .used_registers()
@@ -36,18 +33,14 @@ pub fn returns_dirty(instructions: &[Instruction]) -> Option<u64> {
                 .map(|used| used.register())
             {
                 // Its caller passes it wide vectors, and so does the cleaning.
-                if is_low_and_wide(read) && read.number() == 0 && ever_written & 1 == 0 {
+                if has_tracked_upper(read) && read.number() == 0 && ever_written & 1 == 0 {
                     return None;
                 }
                 state = if read.number() == 0 && state == State::HoldsResult { State::Dirty } else { state };
             }
-            let written = instruction.op0_register();
-            if instruction.op0_kind() == OpKind::Register
-                && written.is_vector_register()
-                && !matches!(instruction.mnemonic(), Mnemonic::Vptest | Mnemonic::Vtestps | Mnemonic::Vtestpd)
-            {
+            if let Some(written) = written_vector(instruction) {
                 ever_written |= 1 << (written.number() & 31);
-                state = match (is_low_and_wide(written), written.number(), state) {
+                state = match (has_tracked_upper(written), written.number(), state) {
                     (true, 0, _) => State::HoldsResult,
                     (true, _, State::Clean) | (false, 0, State::HoldsResult) => State::Dirty,
                     _ => state,
@@ -59,9 +52,7 @@ pub fn returns_dirty(instructions: &[Instruction]) -> Option<u64> {
                 FlowControl::Call | FlowControl::IndirectCall => {
                     (state, ever_written) = (State::Clean, ever_written | 1)
                 }
-                _ if matches!(instruction.mnemonic(), Mnemonic::Vzeroupper | Mnemonic::Vzeroall) => {
-                    state = State::Clean
-                }
+                _ if upper_effect(instruction) == Some(Upper::Cleans) => state = State::Clean,
                 _ => paths.extend(
                     jump_target(instruction)
                         .and_then(|target| instructions.binary_search_by_key(&target, Instruction::ip).ok())

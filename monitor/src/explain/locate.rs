@@ -6,9 +6,8 @@ use std::{path::Path, sync::Arc};
 
 use super::paste::{Clue, Position};
 use crate::{
-    image::{FileOffset, address_in, functions_in, source_lines_in},
+    image::{Core, FileOffset, address_in, functions_in, map, source_lines_in},
     isa::Mode,
-    scan::{Core, map},
 };
 
 const PAGE: u64 = 4096;
@@ -55,6 +54,7 @@ pub fn find(path: &Path, clue: Option<Clue>, mode: &mut Mode) -> Result<Located>
     if Core::is_one(&bytes) {
         let core = Core::parse(&bytes)?;
         let ip = core.ip.context("the core file has no registers")?;
+        core.file_at(ip).map_or(Ok(()), |(file, _)| core.check_build(file))?;
         let located = |bytes| Located {
             bytes,
             place: core.file_at(ip).and_then(|(file, offset)| place(file, offset)),

@@ -7,7 +7,7 @@ mod paste;
 use anyhow::{Result, bail};
 use std::path::Path;
 
-use crate::isa::{Cpu, Fragment, Mode};
+use crate::isa::{Cpu, Fragment, Mode, Syntax};
 pub use advice::{Cause, Diagnosis};
 use paste::Clue;
 
@@ -28,6 +28,7 @@ pub fn explain(
     text: &str,
     file: Option<&Path>,
     force_32_bit: bool,
+    syntax: Syntax,
     this_cpu: Option<&Cpu>,
 ) -> Result<Explanation> {
     let mut mode = if force_32_bit || paste::is_from_32_bit(text) { Mode::Bits32 } else { Mode::Bits64 };
@@ -48,8 +49,8 @@ pub fn explain(
         ),
     };
     let mut rest = &bytes[..];
-    while let Some(fragment) =
-        Fragment::decode(rest, mode).filter(|_| !rest.is_empty() && instructions.len() < MAX_INSTRUCTIONS)
+    while let Some(fragment) = Fragment::decode(rest, mode, syntax)
+        .filter(|_| !rest.is_empty() && instructions.len() < MAX_INSTRUCTIONS)
     {
         rest = fragment
             .length

@@ -27,7 +27,7 @@ pub struct Day {
 }
 
 pub(super) fn width_named(name: &str) -> Width {
-    Width::ALL.into_iter().find(|width| width.name() == name).unwrap_or(Width::Unknown)
+    Width::named(name).unwrap_or(Width::Unknown)
 }
 
 pub(super) fn count_columns(each: impl Fn(&str) -> String) -> String {

@@ -262,8 +262,7 @@ impl Drop for Writer {
 fn write(database: &mut Connection, boot_id: &str, record: &Record) -> rusqlite::Result<()> {
     let transaction = database.transaction()?;
     let (database, machine) = (&*transaction, &record.machine);
-    let (version, downclocking) =
-        (env!("CARGO_PKG_VERSION"), format!("{:?}", machine.downclocking).to_lowercase());
+    let (version, downclocking) = (env!("CARGO_PKG_VERSION"), machine.downclocking.name());
     let run = RUNS.id(
         database,
         params![

@@ -64,7 +64,11 @@ pub struct Seat {
     pub core: u32,
     pub package: u32,
     pub is_efficiency_core: bool,
+    /// Its highest clock, in steps of half a GHz. Some parts mix fast and slow cores of one design.
+    pub speed_grade: u32,
 }
+
+pub type Domain = (u32, bool, u32);
 
 impl Seat {
     /// By CPU number. An offline CPU shows no topology, so it counts as a core of its own.
@@ -72,7 +76,8 @@ impl Seat {
         let list = |path: &str| {
             super::setting(path).and_then(|text| text.parse::<CpuSet>().ok()).unwrap_or_default()
         };
-        let efficient = list("/sys/bus/event_source/devices/cpu_atom/cpus");
+        let efficient = ["cpu_atom", "cpu_lowpower"]
+            .map(|pmu| list(&format!("/sys/bus/event_source/devices/{pmu}/cpus")));
         let seat = |cpu: u32| {
             let folder = format!("/sys/devices/system/cpu/cpu{cpu}/topology");
             Self {
@@ -80,14 +85,17 @@ impl Seat {
                 package: super::setting(format!("{folder}/physical_package_id"))
                     .and_then(|id| id.parse().ok())
                     .unwrap_or(0),
-                is_efficiency_core: efficient.0.contains(&cpu),
+                is_efficiency_core: efficient.iter().any(|cpus| cpus.0.contains(&cpu)),
+                speed_grade: super::setting(format!("{folder}/../cpufreq/cpuinfo_max_freq"))
+                    .and_then(|khz| khz.parse().ok())
+                    .map_or(0, |khz: u32| khz / 500_000),
             }
         };
         (0..=present.0.last().copied().unwrap_or(0)).map(seat).collect()
     }
 
-    pub fn domain(self) -> (u32, bool) {
-        (self.package, self.is_efficiency_core)
+    pub fn domain(self) -> Domain {
+        (self.package, self.is_efficiency_core, self.speed_grade)
     }
 }
 
@@ -106,8 +114,12 @@ impl CpuSet {
 
     /// CPUs that the administrator keeps free of interrupts.
     pub fn isolated() -> Self {
+        Self(&Self::from_sysfs("isolated").unwrap_or_default().0 | &Self::tickless().0)
+    }
+
+    pub fn tickless() -> Self {
         // A kernel without nohz_full has no such file, or writes "(null)" in it.
-        Self(["isolated", "nohz_full"].into_iter().flat_map(Self::from_sysfs).flat_map(|set| set.0).collect())
+        Self::from_sysfs("nohz_full").unwrap_or_default()
     }
 
     fn from_sysfs(name: &str) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! Code whose width, register state and speed are known, for the self-test.
+//! Code whose width, register state and speed are known, for the self-test and for trials of the PMU.
 
 use std::{
     arch::asm,
@@ -59,28 +59,36 @@ impl KnownCode {
         }
     }
 
+    /// About a tenth of a millisecond of it, if the CPU can run it.
+    pub fn burst(self) {
+        if !self.can_run() {
+            return;
+        }
+        // SAFETY: the CPU has the instructions, and they touch only registers that calls may overwrite.
+        unsafe {
+            match self {
+                Self::Scalar => rounds!("", "", ""),
+                Self::Heavy256 => rounds!(
+                    "vzeroall; vcmptrueps ymm13, ymm13, ymm13",
+                    r"vmulps ymm\n, ymm14, ymm15; vmulps ymm8, ymm14, ymm15; vmulps ymm9, ymm14, ymm15",
+                    "vzeroupper"
+                ),
+                Self::Heavy512 => rounds!(
+                    "vzeroall; vpternlogd zmm13, zmm13, zmm13, 0xff",
+                    r"vfmadd231ps zmm\n, zmm14, zmm15; vmulps zmm8, zmm14, zmm15",
+                    "vzeroupper"
+                ),
+                Self::DirtyUppers => rounds!("vcmptrueps ymm0, ymm0, ymm0", "", ""),
+            }
+        }
+    }
+
     /// Runs until told to stop. Gives the clock in GHz, as the median over short bursts.
     pub fn run(self, keep_going: impl Fn() -> bool) -> Option<f64> {
         let mut times = Vec::with_capacity(1 << 16);
         while self.can_run() && keep_going() {
             let start = Instant::now();
-            // SAFETY: the CPU has the instructions, and they touch only registers that calls may overwrite.
-            unsafe {
-                match self {
-                    Self::Scalar => rounds!("", "", ""),
-                    Self::Heavy256 => rounds!(
-                        "vzeroall; vcmptrueps ymm13, ymm13, ymm13",
-                        r"vmulps ymm\n, ymm14, ymm15; vmulps ymm8, ymm14, ymm15; vmulps ymm9, ymm14, ymm15",
-                        "vzeroupper"
-                    ),
-                    Self::Heavy512 => rounds!(
-                        "vzeroall; vpternlogd zmm13, zmm13, zmm13, 0xff",
-                        r"vfmadd231ps zmm\n, zmm14, zmm15; vmulps zmm8, zmm14, zmm15",
-                        "vzeroupper"
-                    ),
-                    Self::DirtyUppers => rounds!("vcmptrueps ymm0, ymm0, ymm0", "", ""),
-                }
-            }
+            self.burst();
             times.push(start.elapsed());
         }
         times.sort_unstable();

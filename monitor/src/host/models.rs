@@ -32,6 +32,9 @@ impl Counter {
         Self::AmxBusy,
     ];
 
+    pub const LICENSES: [Self; 4] = [Self::Level0, Self::Level1, Self::Level2, Self::Throttle];
+    pub const WIDTHS: [Self; 3] = [Self::Fp256, Self::Fp512, Self::AmxBusy];
+
     pub const fn bit(self) -> u32 {
         1 << self as u32
     }
@@ -50,6 +53,10 @@ pub enum Downclocking {
 }
 
 impl Downclocking {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
     pub fn sentence(self) -> &'static str {
         match self {
             Self::Severe => "Downclocking matters on this CPU: wide code slows its whole core by up to 40%.",

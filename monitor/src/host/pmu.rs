@@ -1,14 +1,14 @@
 //! The performance monitoring units, and how their few counters are shared out.
 
-use std::arch::x86_64::__cpuid;
-
 use super::{
     cpu::CpuSet,
-    models::{Counter, Model, Vendor, vendor},
+    models::{Counter, Model},
     setting,
 };
 
 const DEVICES: &str = "/sys/bus/event_source/devices";
+pub const TOO_FEW: &str = "too few of the PMU's counters are free: another simdtop, such as the recorder, or kernel.nmi_watchdog holds some";
+const FILTERED: &str = "the PMU accepts the events but does not count them. The hypervisor may filter them";
 
 /// A core PMU. Hybrid parts have one for each kind of core.
 #[derive(Clone, Debug)]
@@ -49,11 +49,25 @@ pub fn has_aperf() -> bool {
     ["aperf", "mperf"].iter().all(|event| describe("msr", "events", event).is_some())
 }
 
+/// Whether an Intel host runs virtual machines now.
+pub fn has_guests() -> bool {
+    setting("/sys/module/kvm_intel/refcnt").is_some_and(|users| users != "0")
+}
+
+pub fn is_lent_to_guests() -> bool {
+    let is_on = |module| {
+        setting(format!("/sys/module/{module}/parameters/enable_mediated_pmu"))
+            .is_some_and(|value| value == "Y")
+    };
+    ["kvm_intel", "kvm_amd"].into_iter().any(is_on)
+}
+
 /// What there is to share out on each CPU.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
+    /// Those that are free.
     pub general_counters: u32,
-    /// The NMI watchdog holds Intel's fixed cycle counter, or one of AMD's general ones.
+    /// The NMI watchdog holds Intel's fixed cycle counter.
     pub watchdog: bool,
     /// APERF counts cycles without a counter.
     pub aperf: bool,
@@ -61,13 +75,8 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn of_this_host(precise_sampler: bool) -> Self {
+    pub fn new(general_counters: u32, precise_sampler: bool) -> Self {
         let watchdog = setting("/proc/sys/kernel/nmi_watchdog").is_some_and(|value| value != "0");
-        let general_counters = match vendor() {
-            Vendor::Intel if __cpuid(0).eax >= 0xa => __cpuid(0xa).eax >> 8 & 0xff,
-            Vendor::Amd => 6 - u32::from(watchdog),
-            _ => 0,
-        };
         Self { general_counters, watchdog, aperf: has_aperf(), precise_sampler }
     }
 }
@@ -90,7 +99,7 @@ pub fn allocate(model: &Model, budget: Budget) -> Allocation {
     let precise_sampler = budget.precise_sampler && room > 0 && room != licenses_need;
     let room = room - usize::from(precise_sampler);
     // Two levels without a total say nothing.
-    let is_license = |counter: &Counter| (*counter as u32) <= Counter::Throttle as u32;
+    let is_license = |counter: &Counter| Counter::LICENSES.contains(counter);
     let mut counters: Vec<_> =
         wanted().filter(|counter| room >= licenses_need || !is_license(counter)).take(room).collect();
     if counters.contains(&Counter::Level1) && !counters.contains(&Counter::Level0) {
@@ -99,10 +108,55 @@ pub fn allocate(model: &Model, budget: Budget) -> Allocation {
     Allocation { precise_sampler, counters }
 }
 
+/// Adds a counter that is sure to count in a trial, where none of its kind is. It takes the one that is left free.
+pub fn with_witness(counters: &[Counter]) -> Vec<Counter> {
+    let needs = [
+        (Counter::Level1, Counter::Level0),
+        (Counter::Fp512, Counter::Fp256),
+        (Counter::AmxBusy, Counter::Fp256),
+    ];
+    let witness = needs
+        .into_iter()
+        .find(|(counter, witness)| counters.contains(counter) && !counters.contains(witness));
+    counters.iter().copied().chain(witness.map(|(_, witness)| witness)).collect()
+}
+
+/// Drops each kind of counter that did not all fit in a trial, or counted nothing. Gives the reason for each kind, should it be missing.
+pub fn keep_working(counters: &mut Vec<Counter>, trial: &[(Counter, Option<u64>)]) -> [&'static str; 2] {
+    // The levels are added up, because a sibling's wide code can leave level 0 no cycles.
+    [false, true].map(|widths| {
+        let is_of_kind = |counter: &Counter| Counter::WIDTHS.contains(counter) == widths;
+        let tried = || trial.iter().filter(|(counter, _)| is_of_kind(counter));
+        let fits = tried().all(|(_, count)| count.is_some());
+        let counts = tried().any(|&(counter, count)| counter != Counter::Cycles && count > Some(0));
+        counters.retain(|counter| !is_of_kind(counter) || fits && counts);
+        if fits && tried().next().is_some() { FILTERED } else { TOO_FEW }
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::models::{Counter::*, MODELS};
+    use crate::host::models::{Counter::*, MODELS, Vendor};
+
+    #[test]
+    fn a_trial_keeps_each_kind_whole_or_not_at_all() {
+        let after = |mut counters: Vec<Counter>, counts: &[Option<u64>]| {
+            let trial: Vec<_> = with_witness(&counters).into_iter().zip(counts.iter().copied()).collect();
+            assert_eq!(trial.len(), counts.len());
+            (keep_working(&mut counters, &trial), counters)
+        };
+        let (ice_lake, skylake) = (vec![Level2, Level1, Level0, Fp512, Fp256], vec![Level2, Level1, Cycles]);
+        // A sibling holds the core at level 2.
+        assert_eq!(after(ice_lake.clone(), &[9, 0, 0, 0, 9].map(Some)).1, ice_lake);
+        // The recorder has three of the four counters that can count licenses.
+        let (reasons, kept) = after(ice_lake, &[Some(0), None, None, Some(0), Some(9)]);
+        assert_eq!((reasons[0], kept), (TOO_FEW, vec![Fp512, Fp256]));
+        assert_eq!(after(skylake.clone(), &[0, 0, 9, 9].map(Some)).1, skylake);
+        // The hypervisor counts only cycles.
+        assert_eq!(after(skylake, &[0, 0, 9, 0].map(Some)), ([FILTERED, TOO_FEW], Vec::new()));
+        assert_eq!(after(vec![AmxBusy], &[0, 0].map(Some)), ([TOO_FEW, FILTERED], Vec::new()));
+    }
 
     #[test]
     fn each_generation_gets_what_fits() {

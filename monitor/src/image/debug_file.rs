@@ -37,9 +37,11 @@ pub fn separate(elf: &Elf, path: &Path, pid: Option<u32>) -> Option<Reader> {
 }
 
 /// The file that dwz moved shared debug information to.
-pub fn supplement(elf: &Elf, pid: Option<u32>) -> Option<Reader> {
+pub fn supplement(elf: &Elf, own_path: &Path, pid: Option<u32>) -> Option<Reader> {
     let (path, id) = elf.gnu_debugaltlink().ok()??;
-    let candidates = Vec::from_iter(by_build_id(id).into_iter().chain([OsStr::from_bytes(path).into()]));
+    let candidates = Vec::from_iter(
+        by_build_id(id).into_iter().chain([own_path.with_file_name("").join(OsStr::from_bytes(path))]),
+    );
     open_all(&candidates, pid).find_map(|file| with_build_id(file, id))
 }
 

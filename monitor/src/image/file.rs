@@ -5,7 +5,7 @@ use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, fstat, open, openat2};
 use std::{
     fs::File,
     os::fd::{AsRawFd, OwnedFd},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use super::{
@@ -29,7 +29,7 @@ pub fn open_file(pid: u32, mapping: &Mapping, file: &FileId) -> Result<File> {
     let (start, end) = (mapping.addresses.start, mapping.addresses.end);
     let candidates: [&dyn Fn() -> rustix::io::Result<OwnedFd>; 4] = [
         &|| open(format!("/proc/{pid}/map_files/{start:x}-{end:x}"), LOOK_ONLY, Mode::empty()),
-        &|| look_within(&format!("/proc/{pid}/root"), &file.path),
+        &|| look_within(format!("/proc/{pid}/root"), &file.path),
         // The process has exited, or is in a chroot, where the kernel gives paths from our root.
         &|| look_within("/", &file.path),
         &|| open(format!("/proc/{pid}/exe"), LOOK_ONLY, Mode::empty()),
@@ -53,7 +53,17 @@ pub fn has_section(pid: u32, mapping: &Mapping, name: &str) -> bool {
 
 /// A file within a process's root, or else within our own.
 pub fn open_named(pid: Option<u32>, path: &Path) -> Result<File> {
-    open_regular(&look_within(&pid.map_or("/".into(), |pid| format!("/proc/{pid}/root")), path)?)
+    open_regular(&look_within(pid.map_or("/".into(), |pid| format!("/proc/{pid}/root")), path)?)
+}
+
+/// Where a regular file is, if `root` were the root.
+pub fn resolve_within(root: &Path, path: &Path) -> Option<PathBuf> {
+    let handle = look_within(root, path).ok().filter(is_regular)?;
+    std::fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
+}
+
+fn is_regular(handle: &OwnedFd) -> bool {
+    fstat(handle).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile)
 }
 
 /// Every 64-bit process has the same one.
@@ -69,13 +79,13 @@ fn own_vdso() -> Result<Reader> {
 }
 
 /// Symbolic links and `..` cannot lead out of `root`.
-fn look_within(root: &str, path: &Path) -> rustix::io::Result<OwnedFd> {
+fn look_within(root: impl rustix::path::Arg, path: &Path) -> rustix::io::Result<OwnedFd> {
     let root = open(root, LOOK_ONLY | OFlags::DIRECTORY, Mode::empty())?;
     openat2(root, path, LOOK_ONLY, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS)
 }
 
 fn open_regular(handle: &OwnedFd) -> Result<File> {
-    ensure!(FileType::from_raw_mode(fstat(handle)?.st_mode) == FileType::RegularFile, "not a regular file");
+    ensure!(is_regular(handle), "not a regular file");
     // Without O_NONBLOCK, a lease on the file would hold up the open.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
     Ok(open(format!("/proc/self/fd/{}", handle.as_raw_fd()), flags, Mode::empty())

@@ -1,9 +1,12 @@
 //! Go's own table of functions, which stripping leaves in place.
 
-use object::{Object, ObjectSection};
+use object::Object;
 use std::ops::Range;
 
-use super::{ElfAddress, elf::Elf};
+use super::{ElfAddress, layout};
+use crate::isa::little_endian;
+
+const MODULE_TEXT_WORD: u64 = 22;
 
 pub struct GoTable<'a> {
     names: &'a [u8],
@@ -16,17 +19,37 @@ pub struct GoTable<'a> {
 }
 
 fn number(bytes: &[u8], at: usize, size: usize) -> Option<u64> {
-    Some(bytes.get(at..at.checked_add(size)?)?.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+    bytes.get(at..at.checked_add(size)?).map(little_endian)
 }
 
 impl<'a> GoTable<'a> {
-    pub(super) fn of(elf: &Elf<'a>) -> Option<Self> {
-        let section =
-            [".gopclntab", ".data.rel.ro.gopclntab"].iter().find_map(|name| elf.section_by_name(name))?;
-        Self::parse(section.data().ok()?, elf.section_by_name(".text")?.address())
+    pub fn of(elf: &object::File<'a, impl object::ReadRef<'a>>) -> Option<Self> {
+        let word_size = layout::word_size(elf) as u64;
+        // An external linker merges it into other data.
+        let merged = || {
+            let (start, data) =
+                elf.section_by_name(".go.buildinfo").and_then(|_| layout::section(elf, ".data.rel.ro"))?;
+            let find =
+                |version| memchr::memmem::find(data, &[version, 0xff, 0xff, 0xff, 0, 0, 1, word_size as u8]);
+            [0xf1, 0xf0].into_iter().find_map(find).map(|at| (start.wrapping_add(at as u64), &data[at..]))
+        };
+        let (address, table) = [".gopclntab", ".data.rel.ro.gopclntab"]
+            .iter()
+            .find_map(|name| layout::section(elf, name))
+            .or_else(merged)?;
+        // Since Go 1.26 only the module's own record says where its code starts. With cgo, that is not where `.text` does.
+        let in_module = || {
+            layout::pointer_at(
+                elf,
+                layout::section(elf, ".go.module")?.0.wrapping_add(MODULE_TEXT_WORD * word_size),
+            )
+        };
+        Self::parse(table, || {
+            layout::pointer_at(elf, address.wrapping_add(8 + 2 * word_size)).or_else(in_module)
+        })
     }
 
-    pub fn parse(table: &'a [u8], text_section: u64) -> Option<Self> {
+    fn parse(table: &'a [u8], text: impl Fn() -> Option<u64>) -> Option<Self> {
         let pointer_size = usize::from(*table.get(7).filter(|&&size| size == 4 || size == 8)?);
         let word = |index: usize| number(table, 8 + index * pointer_size, pointer_size);
         let part = |index| table.get(word(index)? as usize..);
@@ -37,9 +60,7 @@ impl<'a> GoTable<'a> {
                 Some(Self { names: part(2)?, functions: part(6)?, count, text: 0, field_size: pointer_size })
             }
             0xffff_fff0 | 0xffff_fff1 => {
-                // The field is zero where it awaits a relocation.
-                let text = word(2).filter(|&text| text != 0).unwrap_or(text_section);
-                Some(Self { names: part(3)?, functions: part(7)?, count, text, field_size: 4 })
+                Some(Self { names: part(3)?, functions: part(7)?, count, text: text()?, field_size: 4 })
             }
             _ => None,
         }
@@ -93,7 +114,7 @@ mod tests {
         ]
         .concat();
         let find = |table| {
-            GoTable::parse(table, 0)?
+            GoTable::parse(table, || Some(0x1000))?
                 .function_at(ElfAddress(0x1020))
                 .map(|(name, bounds)| (name.to_vec(), bounds))
         };
@@ -102,7 +123,8 @@ mod tests {
         for _ in 0..20_000 {
             let mut damaged = table.clone();
             (0..3).for_each(|_| damaged[random.usize(..table.len())] = random.u8(..));
-            let found = GoTable::parse(&damaged, 0).and_then(|table| table.function_at(ElfAddress(0x1020)));
+            let found = GoTable::parse(&damaged, || Some(0x1000))
+                .and_then(|table| table.function_at(ElfAddress(0x1020)));
             assert!(found.is_none_or(|(_, bounds)| bounds.contains(&ElfAddress(0x1020))));
         }
     }

@@ -1,4 +1,13 @@
-//! Libraries, as users name them.
+//! The names of libraries.
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// The C library and the loader: every program runs them, and they choose their code for the CPU.
+pub fn is_runtime(path: &str) -> bool {
+    ["libc.so", "libc-2.", "ld-", "[vdso]"].iter().any(|start| file_name(path).starts_with(start))
+}
 
 /// A glob for a path or a file's name. `libc` also stands for `libc.so.6` and `libc-2.31.so`.
 #[derive(Clone)]
@@ -19,7 +28,7 @@ impl std::str::FromStr for Libraries {
 
 impl Libraries {
     pub fn holds(&self, path: &str) -> bool {
-        let name = path.rsplit('/').next().unwrap_or(path).trim_matches(['[', ']']);
+        let name = file_name(path).trim_matches(['[', ']']);
         let stems = name.match_indices(['.', '-']).map(|(end, _)| &name[..end]);
         let folders =
             path.match_indices('/').map(|(end, _)| &path[..end]).filter(|_| self.0.as_str().contains('/'));

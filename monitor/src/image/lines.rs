@@ -47,7 +47,7 @@ pub fn with_dwarf<T>(
         None => None,
     };
     let elf = separate.as_ref().unwrap_or(elf);
-    let supplement = debug_file::supplement(elf, pid);
+    let supplement = debug_file::supplement(elf, path, pid);
     let supplement = supplement.as_ref().and_then(|reader| sections(&reader.parse().ok()?));
     let own = sections(elf)?;
     work(own.borrow_with_sup(supplement.as_ref(), |bytes| EndianSlice::new(bytes, LittleEndian)))

@@ -15,6 +15,13 @@ pub struct FileId {
     pub inode: u64,
 }
 
+impl FileId {
+    /// Some JITs map their code from a memory file, to keep it from being writable and executable at once.
+    pub fn is_in_memory(&self) -> bool {
+        self.path.as_os_str().as_bytes().starts_with(b"/memfd:")
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Backing {
     File(Arc<FileId>),
@@ -27,9 +34,8 @@ impl Backing {
         if let Self::File(file) = self { Some(file) } else { None }
     }
 
-    /// Some JITs map their code from a memory file.
     pub fn is_generated(&self) -> bool {
-        self.file().is_none_or(|file| file.path.as_os_str().as_bytes().starts_with(b"/memfd:"))
+        self.file().is_none_or(|file| file.is_in_memory())
     }
 
     /// From the name in /proc/PID/maps or in a perf record.
@@ -62,7 +68,13 @@ impl Mapping {
     /// The executable mappings of a running process. procfs would refuse them all for one path
     /// that is not UTF-8.
     pub fn list(pid: impl std::fmt::Display) -> std::io::Result<Vec<Self>> {
-        Ok(Self::list_with_change(pid)?.into_iter().map(|(mapping, _)| mapping).collect())
+        Self::list_with(pid, b'x')
+    }
+
+    /// Those that have a permission, as /proc spells it.
+    pub fn list_with(pid: impl std::fmt::Display, permission: u8) -> std::io::Result<Vec<Self>> {
+        let maps = std::fs::read(format!("/proc/{pid}/maps"))?;
+        Ok(maps.split(|&byte| byte == b'\n').filter_map(|line| Self::parse(line, permission)).collect())
     }
 
     /// Each with whether its code can change without a system call: it is writable, or shared.
@@ -75,16 +87,16 @@ impl Mapping {
         };
         Ok(maps
             .split(|&byte| byte == b'\n')
-            .filter_map(|line| Some((Self::parse(line)?, can_change(line))))
+            .filter_map(|line| Some((Self::parse(line, b'x')?, can_change(line))))
             .collect())
     }
 
-    fn parse(line: &[u8]) -> Option<Self> {
+    fn parse(line: &[u8], permission: u8) -> Option<Self> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut text = || str::from_utf8(fields.next()?).ok();
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
         let (start, end) = text()?.split_once('-')?;
-        text().filter(|permissions| permissions.contains('x'))?;
+        text().filter(|permissions| permissions.contains(char::from(permission)))?;
         let (offset, (major, minor), inode) = (text()?, text()?.split_once(':')?, text()?.parse().ok()?);
         let name = fields.next().unwrap_or_default().trim_ascii_start();
         Some(Self {
@@ -121,11 +133,14 @@ mod tests {
     #[test]
     fn paths_keep_spaces_and_odd_bytes() {
         let mapping =
-            Mapping::parse(b"1000-3000 r-xp 00002000 fe:01 42      /a b/\xff.so (deleted)").unwrap();
+            Mapping::parse(b"1000-3000 r-xp 00002000 fe:01 42      /a b/\xff.so (deleted)", b'x').unwrap();
         let Backing::File(file) = &mapping.backing else { panic!("{mapping:?}") };
         assert_eq!((file.path.as_os_str().as_bytes(), file.inode), (&b"/a b/\xff.so"[..], 42));
         assert_eq!(mapping.file_offset(0x1004), FileOffset(0x2004));
-        assert_eq!(Mapping::parse(b"1000-3000 rwxp 00000000 00:00 0 ").unwrap().backing, Backing::Generated);
-        assert_eq!(Mapping::parse(b"1000-3000 rw-p 00000000 00:00 0 "), None);
+        assert_eq!(
+            Mapping::parse(b"1000-3000 rwxp 00000000 00:00 0 ", b'x').unwrap().backing,
+            Backing::Generated
+        );
+        assert_eq!(Mapping::parse(b"1000-3000 rw-p 00000000 00:00 0 ", b'x'), None);
     }
 }

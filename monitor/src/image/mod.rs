@@ -3,11 +3,13 @@
 //! All of this reads what a watched process controls, and any read may hang: see `pipeline::worker`.
 
 mod catalog;
+mod core_file;
 mod debug_file;
 mod elf;
 mod file;
 mod go;
 mod kernel;
+pub mod layout;
 mod libraries;
 mod lines;
 mod mapping;
@@ -21,15 +23,17 @@ mod unwind_table;
 mod unwinder;
 
 pub use catalog::{Catalog, Import};
-pub use file::has_section;
+pub use core_file::Core;
+pub use file::{has_section, resolve_within};
 pub use go::GoTable;
-pub use libraries::Libraries;
+pub use libraries::{Libraries, file_name, is_runtime};
 pub use lines::SourceLine;
 pub use mapping::{Backing, Change, FileId, Mapping, MappingEvent};
-pub use on_disk::{address_in, functions_in, source_lines_in};
+pub use on_disk::{NotCode, address_in, functions_in, map, source_lines_in};
 pub use places::{KERNEL, MayRead, Moment, Place, Places, Site};
 pub use rule::{Registers, StackCopy};
 pub use symbols::{Function, demangle, demangle_with_parameters};
+pub use unwind_table::function_bounds;
 pub use unwinder::{Unwinder, Unwound};
 
 /// An address as the ELF file states it, and as `objdump -d` shows it.

@@ -1,8 +1,29 @@
-//! Names and source lines in a file that the user named.
+//! A file that the user named: its bytes, names and source lines.
 
+use anyhow::{Result, bail};
 use std::path::Path;
 
 use super::{ElfAddress, Function, SourceLine, elf::Reader, lines::source_lines, symbols::functions_at};
+
+/// Why a file holds no code.
+#[derive(Debug)]
+pub struct NotCode(pub &'static str);
+
+impl std::fmt::Display for NotCode {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(self.0)
+    }
+}
+
+impl std::error::Error for NotCode {}
+
+pub fn map(path: &Path) -> Result<memmap2::Mmap> {
+    if !std::fs::metadata(path)?.is_file() {
+        bail!(NotCode("not a regular file"));
+    }
+    // SAFETY: it is only read. A file that shrinks meanwhile ends the scan with SIGBUS, and harms nothing else.
+    Ok(unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }?)
+}
 
 fn with_elf<T: Clone>(
     path: &Path,

@@ -244,13 +244,12 @@ impl Places {
         sites.iter().map(|site| self.place(site)).collect()
     }
 
-    /// Some JITs map their code from a memory file, to keep it from being writable and executable at once.
+    /// A memory file that is a library has names of its own.
     fn is_generated(&self, site: &Site) -> bool {
         match site.file() {
-            Some((_, file)) => self
-                .files
-                .get(file)
-                .is_some_and(|known| known.path.starts_with("/memfd:") && known.segments.is_none()),
+            Some((_, file)) => {
+                self.files.get(file).is_some_and(|known| file.is_in_memory() && known.segments.is_none())
+            }
             None => site.mapping.is_some(),
         }
     }

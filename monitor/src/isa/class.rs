@@ -75,13 +75,8 @@ impl FromStr for Class {
     fn from_str(text: &str) -> Result<Self, String> {
         let name = text.trim().to_lowercase();
         let (bare, or_wider) = name.strip_suffix('+').map_or((name.as_str(), false), |bare| (bare, true));
-        let registers = ["scalar", "xmm", "ymm", "zmm", "tmm"];
-        let is_width = |(width, register): &(Width, &str)| {
-            [width.name(), width.name().trim_start_matches('v'), register].contains(&bare)
-        };
-        let width = Width::ALL.into_iter().zip(registers).find(is_width);
-        let test = match (width, name.as_str()) {
-            (Some((width, _)), _) => Test::Width(width..=if or_wider { Width::Amx } else { width }),
+        let test = match (Width::named(bare), name.as_str()) {
+            (Some(width), _) => Test::Width(width..=if or_wider { Width::Amx } else { width }),
             (_, "memory") => Test::Memory,
             (_, "branch") => Test::Branch,
             (_, "divide") => Test::Divide,

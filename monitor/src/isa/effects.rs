@@ -1,6 +1,8 @@
 //! What an instruction does: to memory, to the upper halves of the vector registers, and in general.
 
-use iced_x86::{EncodingKind, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+use iced_x86::{
+    EncodingKind, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register,
+};
 
 use super::mnemonic_name;
 
@@ -13,19 +15,26 @@ pub enum Upper {
 }
 
 pub fn upper_effect(instruction: &Instruction) -> Option<Upper> {
-    use Mnemonic::{Vptest, Vtestpd, Vtestps, Vzeroall, Vzeroupper};
-    let written = instruction.op0_register();
     match instruction.mnemonic() {
-        Vzeroupper | Vzeroall => Some(Upper::Cleans),
-        Vptest | Vtestps | Vtestpd => None,
-        _ if instruction.encoding() == EncodingKind::Legacy => {
-            (written.is_xmm() || instruction.op1_register().is_xmm()).then_some(Upper::Suffers)
+        Mnemonic::Vzeroupper | Mnemonic::Vzeroall => Some(Upper::Cleans),
+        _ if instruction.encoding() == EncodingKind::Legacy => (instruction.op0_register().is_xmm()
+            || instruction.op1_register().is_xmm())
+        .then_some(Upper::Suffers),
+        _ => {
+            written_vector(instruction).filter(|&written| has_tracked_upper(written)).map(|_| Upper::Dirties)
         }
-        _ => (instruction.op0_kind() == OpKind::Register
-            && (written.is_ymm() || written.is_zmm())
-            && written.number() < 16)
-            .then_some(Upper::Dirties),
     }
+}
+
+pub fn written_vector(instruction: &Instruction) -> Option<Register> {
+    let only_tests =
+        matches!(instruction.mnemonic(), Mnemonic::Vptest | Mnemonic::Vtestps | Mnemonic::Vtestpd);
+    Some(instruction.op0_register()).filter(|first| first.is_vector_register() && !only_tests)
+}
+
+/// Legacy code cannot reach registers 16 to 31, so those are never dirty.
+pub fn has_tracked_upper(register: Register) -> bool {
+    (register.is_ymm() || register.is_zmm()) && register.number() < 16
 }
 
 pub struct MemoryUse(InstructionInfoFactory);

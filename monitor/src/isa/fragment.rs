@@ -49,7 +49,7 @@ fn common_operand(spellings: &[String]) -> String {
 
 impl Fragment {
     /// `None` for bytes that no CPU accepts, however they go on.
-    pub fn decode(bytes: &[u8], mode: Mode) -> Option<Self> {
+    pub fn decode(bytes: &[u8], mode: Mode, syntax: Syntax) -> Option<Self> {
         let bytes = &bytes[..bytes.len().min(LONGEST)];
         let complete = |(next, filler): (u8, u8)| {
             decoder(&[bytes, &[next], &[filler; LONGEST]].concat(), 0, mode).decode()
@@ -61,7 +61,7 @@ impl Fragment {
         let candidates: Vec<Instruction> =
             endings.map(complete).filter(|candidate| !candidate.is_invalid()).collect();
         let mnemonic = agreed(candidates.iter().map(Instruction::mnemonic));
-        let mut printer = Printer::new(Syntax::Intel);
+        let mut printer = Printer::new(syntax);
         let texts: Vec<_> = candidates.iter().map(|candidate| printer.print(candidate)).collect();
         let text = match (agreed(texts.iter()), mnemonic) {
             (Some(text), _) => text.clone(),
@@ -155,11 +155,11 @@ mod tests {
             let start = [&[0x62, 0xf1][..], &[0xc4, 0xe3], &[0xc5], &[0x0f]][random.usize(..4)];
             let bytes: Vec<u8> = start.iter().copied().chain((0..13).map(|_| random.u8(..))).collect();
             let Some(Fragment { text, length: Some(length), features, mnemonic, .. }) =
-                Fragment::decode(&bytes, Mode::Bits64)
+                Fragment::decode(&bytes, Mode::Bits64, Syntax::Intel)
             else {
                 continue;
             };
-            let cut = Fragment::decode(&bytes[..length - 1], Mode::Bits64).unwrap();
+            let cut = Fragment::decode(&bytes[..length - 1], Mode::Bits64, Syntax::Intel).unwrap();
             assert!(
                 cut.truncated
                     && (cut.mnemonic.is_none()
@@ -175,6 +175,6 @@ mod tests {
             );
             checked += 1;
         }
-        assert_eq!(Fragment::decode(&hex("66c5f057c9"), Mode::Bits64), None);
+        assert_eq!(Fragment::decode(&hex("66c5f057c9"), Mode::Bits64, Syntax::Intel), None);
     }
 }

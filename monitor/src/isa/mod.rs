@@ -14,7 +14,7 @@ mod width;
 mod window;
 
 pub use class::Class;
-pub use effects::{MemoryUse, Upper, category, upper_effect};
+pub use effects::{MemoryUse, Upper, category, has_tracked_upper, upper_effect, written_vector};
 pub use features::Features;
 pub use fragment::Fragment;
 pub use frame::{CALLEE_SAVED, Frame, RBP, RSP, frames};
@@ -28,3 +28,8 @@ pub use width::{Width, Work, block_work, instruction_work, operand_width};
 #[cfg(test)]
 pub(crate) use window::tests::hex;
 pub use window::{Mode, REACH, Window, ends_block, jump_target, stops};
+
+/// Up to eight bytes as a number, as x86 stores one.
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
+}

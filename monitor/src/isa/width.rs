@@ -33,6 +33,20 @@ impl Width {
         ["scalar", "v128", "v256", "v512", "amx", "kernel", "unknown"][self as usize]
     }
 
+    /// Also by its number of bits, or by its registers.
+    pub fn named(text: &str) -> Option<Self> {
+        let is_it = |(width, registers): &(Self, &str)| {
+            [width.name(), width.name().trim_start_matches('v'), registers]
+                .iter()
+                .any(|name| name.eq_ignore_ascii_case(text))
+        };
+        Self::ALL.into_iter().zip(["scalar", "xmm", "ymm", "zmm", "tmm"]).find(is_it).map(|(width, _)| width)
+    }
+
+    pub fn is_wide_from(self, least: Self) -> bool {
+        self.is_wide() && self >= least
+    }
+
     /// The name in a sentence.
     pub const fn phrase(self) -> &'static str {
         ["scalar", "128-bit", "256-bit", "512-bit", "AMX", "kernel", "unknown"][self as usize]

@@ -3,6 +3,8 @@
 use foldhash::HashMap;
 use std::{collections::VecDeque, ops::AddAssign};
 
+use crate::host::cpu::Domain;
+
 /// With fewer readings, one that was disturbed cannot be told from the others.
 const LEAST_READINGS: u64 = 3;
 /// A comparison takes this many on each side.
@@ -68,13 +70,13 @@ pub struct Comparison {
 /// Clocks compare only within one package and kind of core, at a similar load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Conditions {
-    domain: (u32, bool),
+    domain: Domain,
     load_step: u32,
 }
 
 impl Conditions {
     /// `load` is the busy fraction of the domain's CPUs.
-    pub fn new(domain: (u32, bool), load: f64) -> Self {
+    pub fn new(domain: Domain, load: f64) -> Self {
         Self { domain, load_step: (load * LOAD_STEPS).round() as u32 }
     }
 }
@@ -142,7 +144,7 @@ mod tests {
     #[test]
     fn a_slowdown_is_claimed_only_beyond_the_noise() {
         let mut random = fastrand::Rng::with_seed(2);
-        let (here, busier) = (Conditions::new((0, false), 0.5), Conditions::new((0, false), 1.0));
+        let (here, busier) = (Conditions::new((0, false, 0), 0.5), Conditions::new((0, false, 0), 1.0));
         for (drift, claimed) in [(0.01, true), (0.3, false)] {
             let mut baselines = Baselines::default();
             for _ in 0..30 {

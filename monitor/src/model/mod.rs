@@ -23,6 +23,7 @@ pub use monitor::Monitor;
 pub use profile::{Chain, Filter, FunctionKey, Line, Profile, ProfiledFunction, Sampling};
 pub use profiler::{Numbered, Profiler, ThreadName};
 pub use rows::{Grouping, Row, RowId, rows};
+pub use shapes::window;
 pub use snapshot::{
     Cpu, Health, Hot, HotInstruction, Inheritance, Machine, Neighbour, Process, ProcessId, Snapshot, Source,
     Thread,

@@ -29,7 +29,7 @@ pub struct Sampling {
 /// Which samples the lists are made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Filter {
-    pub wide_only: bool,
+    pub least_width: Option<Width>,
     pub tid: Option<u32>,
 }
 

@@ -115,10 +115,15 @@ impl Profiler {
             self.places.number(*moment, || Place::unknown(moment.address, "its name has not been read yet"))
         };
         let leaf = place(&leaf);
-        // For a kernel sample, the first user frame is a caller too.
+        // For a kernel sample, the first user frame is a caller too. For an exact one it may be.
         let callers = match self.callers.values.len() < MAX_STACKS {
             true => Callers {
-                places: stack.frames.iter().skip(usize::from(!in_kernel)).map(place).collect(),
+                places: stack
+                    .frames
+                    .iter()
+                    .skip(usize::from(sample.flags & (Sample::KERNEL_MODE | Sample::EXACT) == 0))
+                    .map(place)
+                    .collect(),
                 is_cut: !stack.is_complete,
             },
             false => Callers { places: Box::default(), is_cut: true },

@@ -99,6 +99,12 @@ fn read_function(
     targets
 }
 
+/// The PMU notes an exact sample's address a little before the interrupt, whose stack this is. The
+/// function may still run there, may have made a call, or may have returned.
+fn callers_of_exact(function: u32, frames: &[u32]) -> &[u32] {
+    &frames[frames.iter().take(2).position(|&frame| frame == function).map_or(0, |own| own + 1)..]
+}
+
 fn ranked<K: Ord + Hash, V>(sums: HashMap<K, V>, weight: impl Fn(&V) -> u64) -> Vec<(K, V)> {
     let mut list: Vec<_> = sums.into_iter().collect();
     list.sort_by(|a, b| (Reverse(weight(&a.1)), &a.0).cmp(&(Reverse(weight(&b.1)), &b.0)));
@@ -137,7 +143,7 @@ impl Profiler {
             if in_kernel {
                 profile.kernel.add_samples(work, samples, weight);
             }
-            if filter.wide_only && !work.width.is_wide() {
+            if filter.least_width.is_some_and(|least| !work.width.is_wide_from(least)) {
                 continue;
             }
             threads[cell.thread as usize].add_samples(overall, samples, weight);
@@ -152,8 +158,10 @@ impl Profiler {
                 blamed.blamed += weight;
                 blamed.uncertain += if target.is_certain { 0 } else { weight };
             }
-            let path: Vec<_> =
-                callers.places.iter().rev().map(|&place| function_of[place as usize]).chain([leaf]).collect();
+            let frames: Vec<_> = callers.places.iter().map(|&place| function_of[place as usize]).collect();
+            let is_exact = spot.sample.flags & (Sample::KERNEL_MODE | Sample::EXACT) == Sample::EXACT;
+            let frames = if is_exact { callers_of_exact(leaf, &frames) } else { &frames };
+            let path: Vec<_> = frames.iter().copied().rev().chain([leaf]).collect();
             let sums =
                 stacks.entry((thread.process.as_str(), path, callers.is_cut, overall.width)).or_default();
             *sums = (sums.0 + samples, sums.1 + weight);
@@ -217,4 +225,14 @@ fn add_mix(profile: &mut Profile, functions: &[ProfiledFunction]) {
     }
     (profile.features, profile.mnemonics) =
         (ranked(features, |weight| *weight), ranked(mnemonics, |weight| *weight));
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_exact_sample_keeps_its_callers_whatever_ran_until_the_interrupt() {
+        for frames in [&[1, 2, 3][..], &[9, 1, 2, 3], &[2, 3]] {
+            assert_eq!(super::callers_of_exact(1, frames), [2, 3]);
+        }
+    }
 }

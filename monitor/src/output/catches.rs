@@ -6,8 +6,11 @@ use std::{
     sync::Arc,
 };
 
-use super::words::{file_name, location, plural, printable};
-use crate::trap::{Catch, Frame, is_runtime};
+use super::words::{at_line, location, plural, printable};
+use crate::{
+    image::is_runtime,
+    trap::{Catch, Frame},
+};
 
 const FRAMES_SHOWN: usize = 12;
 const FUNCTIONS_SHOWN: usize = 5;
@@ -41,18 +44,13 @@ impl Catches {
 
     /// Only a function's first site has its stack.
     pub fn write(&mut self, out: &mut dyn Write, catch: &Catch) -> io::Result<()> {
-        let source = catch
-            .file
-            .as_ref()
-            .zip(catch.line)
-            .map(|(file, line)| format!(" at {}:{line}", printable(file_name(file))));
         writeln!(
             out,
             "{:>8}  {}  in {}{}",
             catch.site.address,
             catch.instruction,
             place(&catch.site),
-            source.unwrap_or_default()
+            at_line(catch.file.as_deref(), catch.line)
         )?;
         if !self.add(catch) && catch.victim.is_none() {
             return Ok(());

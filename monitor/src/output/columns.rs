@@ -112,9 +112,7 @@ impl Column {
                 .map(|width| GLYPHS[width as usize])
                 .collect(),
             Self::Ghz => words::ghz(row.usage.clock.ghz()),
-            Self::Dirty => {
-                format!("{}{}", row.dirty_uppers.map_or("", |_| "!"), percent(row.usage.state.dirty()))
-            }
+            Self::Dirty => words::dirty(&row.usage, row.dirty_uppers.is_some()),
             Self::License => {
                 let inherited = row.process.inherited.is_some() && !matches!(row.id, RowId::Group(_));
                 format!(

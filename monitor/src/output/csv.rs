@@ -51,7 +51,9 @@ fn fields(grouping: Grouping) -> Vec<Field> {
             field("exited", |_, row| row.process.exited.to_string()),
             field("cgroup", move |_, row| optional(row.process.cgroup.as_deref())),
             field("unit", move |_, row| optional(row.process.cgroup.as_deref().and_then(unit_of))),
-            field("container", move |_, row| optional(row.process.cgroup.as_deref().and_then(container_of))),
+            field("container", move |_, row| {
+                optional(row.process.cgroup.as_deref().and_then(container_of).as_deref())
+            }),
         ]);
         fields.retain(|(name, _)| *name != "tid" || grouping == Grouping::Thread);
     }

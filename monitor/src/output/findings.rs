@@ -71,10 +71,12 @@ fn wide_code(process: &Process) -> Option<String> {
     ))
 }
 
+pub fn dirty_uppers(width: Width) -> String {
+    format!("runs narrow code with dirty {} uppers: a vzeroupper is missing", width.phrase())
+}
+
 pub fn of_process(process: &Process) -> impl Iterator<Item = Finding> {
-    let dirty = process.dirty_uppers.map(|width| {
-        format!("runs narrow code with dirty {} uppers: a vzeroupper is missing", width.phrase())
-    });
+    let dirty = process.dirty_uppers.map(dirty_uppers);
     let unexplained = process.inherited.as_ref().filter(|inherited| {
         inherited.from.is_none()
             && inherited.fraction >= LEAST_UNEXPLAINED

@@ -133,7 +133,7 @@ struct Process<'a> {
     user: Option<&'a str>,
     cgroup: Option<&'a str>,
     unit: Option<&'a str>,
-    container: Option<&'a str>,
+    container: Option<String>,
     exited: bool,
     #[serde(flatten)]
     figures: Figures<'a>,

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::mix::{Mix, Tally};
 
+const ROWS_SHOWN: usize = 10;
 const BLOCKS_SHOWN: usize = 3;
 const LINES_OF_A_BLOCK: usize = 16;
 
@@ -55,13 +56,12 @@ fn table(out: &mut dyn Write, titles: &[&str], rows: Vec<Vec<String>>, most: usi
         return Ok(());
     }
     writeln!(out)?;
-    let more = write_top(out, titles, &rows, most)?;
-    if more > 0 { writeln!(out, "and {more} more") } else { Ok(()) }
+    write_top(out, titles, &rows, most)
 }
 
 /// Each list has at most `most` rows.
-pub fn write(out: &mut dyn Write, mix: &Mix, most: usize) -> io::Result<()> {
-    let total = mix.tally.instructions;
+pub fn write(out: &mut dyn Write, mix: &Mix, most: Option<usize>) -> io::Result<()> {
+    let (total, most) = (mix.tally.instructions, most.unwrap_or(ROWS_SHOWN));
     writeln!(out, "{} instructions, {}", grouped(total), if mix.exact { "exactly" } else { "NOT exact:" })?;
     mix.gaps.iter().try_for_each(|gap| writeln!(out, "  {}", printable(gap)))?;
     let row = |(name, count): (String, u64)| vec![grouped(count), share(count, total), name];
@@ -143,7 +143,7 @@ pub fn changes(before: &Mix, after: &Mix) -> Vec<Change> {
     changes
 }
 
-pub fn write_changes(out: &mut dyn Write, changes: &[Change], most: usize) -> io::Result<()> {
+pub fn write_changes(out: &mut dyn Write, changes: &[Change], most: Option<usize>) -> io::Result<()> {
     for section in changes.chunk_by(|a, b| a.kind == b.kind) {
         let row = |&Change { ref name, before, after, .. }: &Change| {
             let (sign, size) =
@@ -160,7 +160,7 @@ pub fn write_changes(out: &mut dyn Write, changes: &[Change], most: usize) -> io
             out,
             &["BEFORE", "AFTER", "CHANGE", "%", &section[0].kind.to_uppercase()],
             section.iter().map(row).collect(),
-            most.max(Tally::NAMES.len()),
+            most.unwrap_or(ROWS_SHOWN).max(Tally::NAMES.len()),
         )?;
     }
     Ok(())

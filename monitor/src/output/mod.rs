@@ -1,4 +1,4 @@
-//! Snapshots as text, JSON and CSV.
+//! Every command's results as text and in each format.
 
 pub mod catches;
 pub mod columns;
@@ -15,15 +15,23 @@ pub mod timing;
 pub mod verdicts;
 pub mod words;
 
+use std::{fmt::Display, io::Write};
+
 use columns::Order;
 
-use crate::model::{Grouping, Process, Row, rows};
+use crate::{
+    isa::Width,
+    model::{Grouping, Process, Row, rows},
+};
 
-/// A line on stderr. It may hold names, which stay text.
-pub fn warn(message: impl std::fmt::Display) {
-    use std::io::Write;
+/// A line for stderr. It may hold names, which stay text.
+pub fn warning(message: impl Display) -> String {
+    format!("simdtop: {}\n", words::printable(&format!("{message:#}")))
+}
+
+pub fn warn(message: impl Display) {
     // There is nowhere left to report a failure to.
-    let _ = writeln!(std::io::stderr(), "simdtop: {}", words::printable(&format!("{message:#}")));
+    let _ = std::io::stderr().write_all(warning(message).as_bytes());
 }
 
 /// How a snapshot's rows are made and ordered.
@@ -31,11 +39,14 @@ pub fn warn(message: impl std::fmt::Display) {
 pub struct View {
     pub grouping: Grouping,
     pub order: Order,
+    /// Only the rows that ran code this wide, or left uppers this wide dirty.
+    pub least_width: Option<Width>,
 }
 
 impl View {
     pub fn rows<'a>(&self, processes: impl IntoIterator<Item = &'a Process>) -> Vec<Row<'a>> {
         let mut rows = rows(processes, self.grouping);
+        rows.retain(|row| row.usage.widest().max(row.dirty_uppers) >= self.least_width);
         rows.sort_by(|a, b| self.order.compare(a, b));
         rows
     }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use super::{
     csv::{decimal, inert},
     json::{Shares, write_line},
-    text::write_table,
+    text::{write_more, write_table},
     words::{self, local_time, location, percent, printable},
 };
 use crate::{
@@ -131,7 +131,7 @@ impl<'a> Report<'a> {
         if self.now.intervals == 0 {
             return writeln!(
                 out,
-                "Nothing was recorded then.  Without --since and --until it covers all that there is."
+                "Nothing was recorded then. Without --since and --until it covers all that there is."
             );
         }
         if self.now.by.contains(&Dimension::Function) {
@@ -174,7 +174,7 @@ impl<'a> Report<'a> {
             cells.extend([
                 words::ghz(usage.clock.ghz()),
                 slowed,
-                percent(counts.flagged().or(usage.state.dirty().map(|_| 0.0))),
+                words::dirty(usage, counts.flagged().is_some()),
                 row.summary.hosts.len().to_string(),
             ]);
             cells.push(row.first_seen().map(|time| local_time(time, "%F %Hh")).unwrap_or_default());
@@ -187,9 +187,7 @@ impl<'a> Report<'a> {
         };
         let shown = &self.rows[..self.rows.len().min(most)];
         write_table(out, &to_right, std::iter::once(titles).chain(shown.iter().map(line)))?;
-        if self.rows.len() > most {
-            writeln!(out, "and {} more: see -n", self.rows.len() - most)?;
-        }
+        write_more(out, self.rows.len(), most)?;
         if shown.iter().any(Row::rests_on_few) {
             writeln!(out, "~ marks shares that rest on few samples.")
         } else {

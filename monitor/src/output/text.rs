@@ -65,19 +65,19 @@ pub fn write_table(
     Ok(())
 }
 
-/// The first `most` rows, of numbers and then a name. Gives how many were left out.
-pub fn write_top(
-    out: &mut dyn Write,
-    titles: &[&str],
-    rows: &[Vec<String>],
-    most: usize,
-) -> io::Result<usize> {
+/// The first `most` rows, of numbers and then a name.
+pub fn write_top(out: &mut dyn Write, titles: &[&str], rows: &[Vec<String>], most: usize) -> io::Result<()> {
     let to_right: Vec<_> = (1..=titles.len()).map(|column| column < titles.len()).collect();
     let titles = titles.iter().map(|title| title.to_string()).collect();
     let lines =
         rows.iter().take(most).map(|row| row.iter().map(|cell| printable(cell).into_owned()).collect());
     write_table(out, &to_right, std::iter::once(titles).chain(lines))?;
-    Ok(rows.len().saturating_sub(most))
+    write_more(out, rows.len(), most)
+}
+
+/// Says how many rows were left out, if any were.
+pub fn write_more(out: &mut dyn Write, rows: usize, most: usize) -> io::Result<()> {
+    if rows > most { writeln!(out, "and {} more: see --top", rows - most) } else { Ok(()) }
 }
 
 pub fn write(out: &mut dyn Write, snapshot: &Snapshot, view: View, per_cpu: bool) -> io::Result<()> {

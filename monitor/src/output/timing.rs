@@ -30,9 +30,8 @@ fn shares(split: Split) -> [String; 4] {
         .map(|part| percent((split.wall_s > 0.0).then(|| part / split.wall_s)))
 }
 
-fn table(out: &mut dyn Write, titles: &str, rows: Vec<Vec<String>>) -> io::Result<()> {
-    let more = write_top(out, &titles.split(' ').collect::<Vec<_>>(), &rows, ROWS_SHOWN)?;
-    if more > 0 { writeln!(out, "and {more} more, which --json has") } else { Ok(()) }
+fn table(out: &mut dyn Write, titles: &str, rows: Vec<Vec<String>>, most: usize) -> io::Result<()> {
+    write_top(out, &titles.split(' ').collect::<Vec<_>>(), &rows, most)
 }
 
 fn tree_rows(nodes: &[TreeNode], depth: usize, rows: &mut Vec<Vec<String>>) {
@@ -58,7 +57,7 @@ fn write_details(out: &mut dyn Write, part: &PartTimes) -> io::Result<()> {
             "#".repeat((bucket.calls * BAR).div_ceil(most) as usize),
         ]
     });
-    table(out, "FROM TO CALLS ", bars.collect())?;
+    table(out, "FROM TO CALLS ", bars.collect(), usize::MAX)?;
     let slowest = part.slowest.iter().map(|call| {
         [duration(call.split.wall_s)]
             .into_iter()
@@ -66,11 +65,11 @@ fn write_details(out: &mut dyn Write, part: &PartTimes) -> io::Result<()> {
             .chain([call.tid.to_string(), local_time(call.time, "%T")])
             .collect()
     });
-    table(out, "SLOWEST CPU% BLOCK% QUEUE% IRQ% THREAD ENDED", slowest.collect())
+    table(out, "SLOWEST CPU% BLOCK% QUEUE% IRQ% THREAD ENDED", slowest.collect(), usize::MAX)
 }
 
-pub fn write(out: &mut dyn Write, timing: &Timing) -> io::Result<()> {
-    let parts = &timing.functions;
+pub fn write(out: &mut dyn Write, timing: &Timing, most: Option<usize>) -> io::Result<()> {
+    let (parts, most) = (&timing.functions, most.unwrap_or(ROWS_SHOWN));
     let name = |part: &PartTimes| match &part.object {
         Some(object) if parts.iter().filter(|other| other.function == part.function).count() > 1 => {
             format!("{} ({})", part.function, file_name(object))
@@ -97,12 +96,12 @@ pub fn write(out: &mut dyn Write, timing: &Timing) -> io::Result<()> {
     };
     let rows: Vec<_> = parts.iter().filter(|part| part.calls > 0 || !part.is_incidental).map(row).collect();
     let uncalled = (parts.len() - rows.len()) as u64;
-    table(out, "CALLS TOTAL MIN MEDIAN P99 MAX CPU% BLOCK% QUEUE% IRQ% PART", rows)?;
+    table(out, "CALLS TOTAL MIN MEDIAN P99 MAX CPU% BLOCK% QUEUE% IRQ% PART", rows, most)?;
     if timing.tree.iter().any(|node| !node.children.is_empty()) {
         let mut rows = Vec::new();
         tree_rows(&timing.tree, 0, &mut rows);
         writeln!(out)?;
-        table(out, "CALLS TOTAL SELF TREE", rows)?;
+        table(out, "CALLS TOTAL SELF TREE", rows, most)?;
     }
     parts
         .iter()

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::{
     text::write_table,
-    words::{file_name, printable, wrap},
+    words::{at_line, location, printable, wrap},
 };
 use crate::{
     code::Need,
@@ -12,6 +12,8 @@ use crate::{
     isa::{Cpu, Features},
     scan::{FileReport, SiteReport, Verdict},
 };
+
+const FUNCTIONS_SHOWN: usize = 10;
 
 fn field(out: &mut dyn Write, name: &str, text: impl std::fmt::Display) -> io::Result<()> {
     let text = text.to_string();
@@ -27,12 +29,7 @@ fn need(need: Option<Need>) -> String {
 
 fn write_sites(out: &mut dyn Write, sites: &[SiteReport]) -> io::Result<()> {
     let line = |site: &SiteReport| {
-        let source = site
-            .file
-            .as_ref()
-            .zip(site.line)
-            .map(|(file, line)| format!(" at {}:{line}", file_name(file)))
-            .unwrap_or_default();
+        let source = at_line(site.file.as_deref(), site.line);
         vec![
             "   ".into(),
             site.address.clone(),
@@ -45,7 +42,7 @@ fn write_sites(out: &mut dyn Write, sites: &[SiteReport]) -> io::Result<()> {
     write_table(out, &[true, true, false, false, false, false], sites.iter().map(line))
 }
 
-pub fn write_totals(out: &mut dyn Write, reports: &[FileReport], target: &Cpu) -> io::Result<()> {
+fn write_totals(out: &mut dyn Write, reports: &[FileReport], target: &Cpu) -> io::Result<()> {
     let count =
         |verdict| reports.iter().filter(|report| !report.is_library && report.verdict == verdict).count();
     let [runs, unsure, fails, unread] =
@@ -57,13 +54,8 @@ pub fn write_totals(out: &mut dyn Write, reports: &[FileReport], target: &Cpu) -
     )
 }
 
-pub fn write_verdict(out: &mut dyn Write, report: &FileReport, target: Option<&Cpu>) -> io::Result<()> {
-    let missing: Vec<_> = report
-        .libraries
-        .iter()
-        .filter(|library| library.path.is_none() && target.is_some())
-        .map(|library| library.name.as_str())
-        .collect();
+fn write_verdict(out: &mut dyn Write, report: &FileReport, target: Option<&Cpu>) -> io::Result<()> {
+    let missing: Vec<_> = report.missing.iter().filter(|_| target.is_some()).map(String::as_str).collect();
     let unjudged = if missing.is_empty() {
         String::new()
     } else {
@@ -87,12 +79,7 @@ pub fn write_verdict(out: &mut dyn Write, report: &FileReport, target: Option<&C
 }
 
 /// Lists at most `most` functions, the required ones first.
-pub fn write_file(
-    out: &mut dyn Write,
-    report: &FileReport,
-    target: Option<&Cpu>,
-    most: usize,
-) -> io::Result<()> {
+fn write_file(out: &mut dyn Write, report: &FileReport, target: Option<&Cpu>, most: usize) -> io::Result<()> {
     write_verdict(out, report, target)?;
     write_sites(out, &report.evidence)?;
     if report.lacking == Features::listed("abm") {
@@ -148,6 +135,25 @@ pub fn write_file(
     write_sites(out, &report.sites)
 }
 
+/// Unless it `is_detailed`, those that run get one line each among several files.
+pub fn write_scan(
+    out: &mut dyn Write,
+    reports: &[FileReport],
+    target: Option<&Cpu>,
+    is_detailed: bool,
+    most: Option<usize>,
+) -> io::Result<()> {
+    let is_brief = !is_detailed && reports.iter().filter(|report| !report.is_library).count() > 1;
+    for report in reports.iter().filter(|report| report.error.is_none()) {
+        match report.verdict {
+            Some(Verdict::Runs) if report.is_library => {}
+            Some(Verdict::Runs) if is_brief => write_verdict(out, report, target)?,
+            _ => write_file(out, report, target, most.unwrap_or(FUNCTIONS_SHOWN))?,
+        }
+    }
+    target.filter(|_| is_brief).map_or(Ok(()), |target| write_totals(out, reports, target))
+}
+
 pub fn write_explanation(
     out: &mut dyn Write,
     Explanation { bytes, instructions, place, diagnosis }: &Explanation,
@@ -161,16 +167,14 @@ pub fn write_explanation(
     )?;
     field(out, "bytes", bytes)?;
     if let Some(place) = place {
-        let source =
-            place.file.as_ref().zip(place.line).map(|(file, line)| format!(" at {}:{line}", file_name(file)));
         field(
             out,
             "at",
             format!(
                 "{} in {}{}",
                 place.address,
-                super::words::location(Some(&place.object), place.function.as_deref()),
-                source.unwrap_or_default()
+                location(Some(&place.object), place.function.as_deref()),
+                at_line(place.file.as_deref(), place.line)
             ),
         )?;
     }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+pub use crate::image::file_name;
 use crate::{
     isa::Width,
     model::{Comparison, Hot, Usage},
@@ -33,6 +34,11 @@ pub fn plural(count: u64, noun: &str) -> String {
 
 pub fn ghz(ghz: Option<f64>) -> String {
     ghz.map_or("-".into(), |ghz| format!("{ghz:.2}"))
+}
+
+/// The percentage of switches with dirty uppers, marked where that was under narrow code.
+pub fn dirty(usage: &Usage, is_flagged: bool) -> String {
+    format!("{}{}", if is_flagged { "!" } else { "" }, percent(usage.state.dirty()))
 }
 
 /// A slowdown as a percentage; `=` within the noise, and `-` with no scalar work to compare with.
@@ -70,15 +76,18 @@ pub fn fit(text: &str, width: usize, to_right: bool) -> String {
     if to_right { padding + &text } else { text + &padding }
 }
 
-pub fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
 /// `function (library)`, with whichever of them is known.
 pub fn location(object: Option<&str>, function: Option<&str>) -> String {
     let object = object.map_or("generated code", file_name).trim_matches(['[', ']']);
     printable(&function.map_or_else(|| format!("({object})"), |function| format!("{function} ({object})")))
         .into_owned()
+}
+
+/// ` at file.c:12`, or nothing.
+pub fn at_line(file: Option<&str>, line: Option<u32>) -> String {
+    file.zip(line)
+        .map(|(file, line)| format!(" at {}:{line}", printable(file_name(file))))
+        .unwrap_or_default()
 }
 
 pub fn hot(hot: &Hot) -> String {

@@ -75,10 +75,7 @@ impl Prober {
     }
 
     fn link_one(&self, pid: u32, path: &CStr, probe: Probe) -> io::Result<OwnedFd> {
-        let pmu = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?
-            .trim()
-            .parse()
-            .map_err(io::Error::other)?;
+        let pmu = crate::host::pmu::id("uprobe").ok_or(io::ErrorKind::Unsupported)?;
         let mut builder = Event { pmu, config: probe.semaphore << 32 }.builder();
         let attributes = builder.observe_pid(pid as i32).enabled(true).attrs_mut();
         (attributes.config1, attributes.config2) = (path.as_ptr() as u64, probe.offset);

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use foldhash::HashMap;
-use procfs::process::{MountInfo, Process};
+use procfs::process::MountInfo;
 use std::{
     fs,
     os::unix::fs::{DirEntryExt, MetadataExt},
@@ -36,6 +36,8 @@ struct Tree {
     mount_point: PathBuf,
     /// The cgroup at the mount point, as /proc/PID/cgroup writes it.
     root: PathBuf,
+    /// What that has in front in a cgroup namespace, such as a pod's, from which the host's root is `/../..`.
+    above_ours: PathBuf,
 }
 
 impl Tree {
@@ -49,7 +51,14 @@ impl Tree {
             }
             _ => return None,
         };
-        Some(Self { version, mount_point: mount.mount_point, root: mount.root.into() })
+        let root = PathBuf::from(mount.root);
+        let above_ours: PathBuf = root.iter().take_while(|part| *part == "/" || *part == "..").collect();
+        Some(Self {
+            version,
+            mount_point: mount.mount_point,
+            root: Path::new("/").join(root.strip_prefix(&above_ours).ok()?),
+            above_ours,
+        })
     }
 
     fn preference(&self) -> Option<usize> {
@@ -60,6 +69,7 @@ impl Tree {
     }
 
     fn folder(&self, cgroup: &Path) -> Option<PathBuf> {
+        let cgroup = Path::new("/").join(cgroup.strip_prefix(&self.above_ours).unwrap_or(cgroup));
         Some(self.mount_point.join(cgroup.strip_prefix(&self.root).ok()?))
     }
 
@@ -78,8 +88,13 @@ pub struct Cgroups {
 }
 
 fn mounted_trees() -> Vec<Tree> {
-    let mounts = Process::myself().and_then(|me| me.mountinfo());
-    let mut trees: Vec<_> = mounts.into_iter().flatten().filter_map(Tree::from_mount).collect();
+    // A line at a time, because procfs refuses them all for one path that is not UTF-8.
+    let mounts = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let mut trees: Vec<_> = String::from_utf8_lossy(&mounts)
+        .lines()
+        .flat_map(MountInfo::from_line)
+        .filter_map(Tree::from_mount)
+        .collect();
     trees.sort_by_key(Tree::preference);
     trees
 }
@@ -159,22 +174,40 @@ pub fn unit_of(cgroup: &str) -> Option<&str> {
 }
 
 /// A container's short ID, as Docker, containerd, CRI-O and Podman show it; or an LXC or nspawn name.
-pub fn container_of(cgroup: &str) -> Option<&str> {
+pub fn container_of(cgroup: &str) -> Option<String> {
     let is_id = |word: &&str| word.len() == 64 && word.bytes().all(|digit| digit.is_ascii_hexdigit());
-    let by_name = |part| {
-        str::strip_prefix(part, "lxc.payload.")
-            .or_else(|| part.strip_prefix("systemd-nspawn@")?.strip_suffix(".service"))
+    // conmon watches a container from outside.
+    let parts: Vec<_> = cgroup.split('/').filter(|part| !part.contains("-conmon-")).collect();
+    let by_name = |(index, part): (usize, &&str)| match parts.get(index + 1).copied() {
+        Some(name) if *part == "lxc" => Some(name.to_owned()),
+        next => {
+            let by_hand = part
+                .strip_prefix("machine-")
+                .and_then(|rest| rest.strip_suffix(".scope"))
+                .filter(|_| next == Some("payload"));
+            let by_unit = part.strip_prefix("systemd-nspawn@").and_then(|rest| rest.strip_suffix(".service"));
+            part.strip_prefix("lxc.payload.").or(by_unit).or(by_hand).map(|name| name.replace("\\x2d", "-"))
+        }
     };
-    cgroup
-        .rsplit(['/', '-', '.', ':'])
-        .find(is_id)
-        .map(|id| &id[..12])
-        .or_else(|| cgroup.split('/').find_map(by_name))
+    let id = parts.iter().rev().flat_map(|part| part.rsplit(['-', '.', ':'])).find(is_id);
+    id.map(|id| id[..12].into()).or_else(|| parts.iter().enumerate().find_map(by_name))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pod_sees_the_hosts_paths() {
+        let tree = Tree::from_mount(
+            MountInfo::from_line("9 8 0:27 /../../.. /host rw - cgroup2 cgroup2 rw").unwrap(),
+        )
+        .unwrap();
+        assert_eq!(tree.name("/host/system.slice".as_ref()).as_deref(), Some("/system.slice"));
+        for cgroup in ["/system.slice", "/../../../system.slice"] {
+            assert_eq!(tree.folder(cgroup.as_ref()), Some("/host/system.slice".into()));
+        }
+    }
 
     #[test]
     fn units_and_containers_come_from_the_path() {
@@ -189,9 +222,16 @@ mod tests {
             ),
             (format!("/docker/{id}"), None, Some("0123456789ab")),
             ("/lxc.payload.web/init.scope".to_owned(), Some("init.scope"), Some("web")),
+            ("/lxc/101/ns".to_owned(), None, Some("101")),
+            (
+                r"/machine-my\x2dbox.scope/payload".to_owned(),
+                Some(r"machine-my\x2dbox.scope"),
+                Some("my-box"),
+            ),
+            (format!("/libpod-conmon-{id}"), None, None),
             ("/".to_owned(), None, None),
         ] {
-            assert_eq!((unit_of(&cgroup), container_of(&cgroup)), (unit, container), "{cgroup}");
+            assert_eq!((unit_of(&cgroup), container_of(&cgroup).as_deref()), (unit, container), "{cgroup}");
         }
     }
 }

@@ -7,15 +7,6 @@ use std::{
     process::{Command, ExitStatus},
 };
 
-/// A command that is told to end gets this long.
-pub const GRACE: std::time::Duration = std::time::Duration::from_secs(2);
-
-/// At a terminal, Ctrl-C reaches the command too.
-pub fn shares_ctrl_c() -> bool {
-    std::fs::File::open("/dev/tty")
-        .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()))
-}
-
 /// A command that could not be started.
 #[derive(Debug)]
 pub struct CannotStart(pub String, pub io::Error);

@@ -1,7 +1,9 @@
-//! Who a process is: its user and cgroup, and whether it is among those asked for.
+//! Processes: who they are, and how they are chosen, started and traced.
 
 mod cgroup;
 pub mod launch;
+pub mod restarts;
+pub mod stops;
 mod target;
 pub mod ticker;
 pub mod tracee;

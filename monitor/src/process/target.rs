@@ -58,15 +58,25 @@ impl Target {
             .collect()
     }
 
+    pub fn has_handler(&self, signal: i32) -> Option<bool> {
+        Some(
+            u64::from_str_radix(&status_word(&self.folder, "SigCgt:", 0)?, 16).ok()? >> (signal - 1) & 1 == 1,
+        )
+    }
+
     pub fn uid(&self) -> Option<u32> {
         status_field(&self.folder, "Uid:", 1)
     }
 }
 
 /// procfs refuses a whole status file whose process name is not UTF-8.
-fn status_field(process: &Process, key: &str, index: usize) -> Option<u32> {
+fn status_word(process: &Process, key: &str, index: usize) -> Option<String> {
     let mut bytes = Vec::new();
     std::io::Read::read_to_end(&mut process.open_relative("status").ok()?, &mut bytes).ok()?;
     let text = String::from_utf8_lossy(&bytes);
-    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().nth(index)?.parse().ok()
+    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().nth(index).map(Into::into)
+}
+
+fn status_field(process: &Process, key: &str, index: usize) -> Option<u32> {
+    status_word(process, key, index)?.parse().ok()
 }

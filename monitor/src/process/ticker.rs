@@ -1,12 +1,16 @@
-//! A clock for loops that wait on traced threads. It also passes Ctrl-C on, and enforces `--duration`.
+//! A clock for loops that wait on a command or on other processes. It also passes Ctrl-C on, and enforces `--duration`.
 
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
+    io,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
-use super::launch::{GRACE, shares_ctrl_c};
+use super::stops::{Stop, wait};
+
+/// A command that is told to end gets this long.
+pub const GRACE: Duration = Duration::from_secs(2);
 
 /// A bit for each signal that we have had.
 static SIGNALS: AtomicU64 = AtomicU64::new(0);
@@ -40,6 +44,12 @@ fn catch_signals(period: Option<Duration>) {
     }
 }
 
+/// At a terminal, Ctrl-C reaches the command too.
+fn shares_ctrl_c() -> bool {
+    std::fs::File::open("/dev/tty")
+        .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()))
+}
+
 pub struct Ticker {
     /// The command that we started, until it has ended.
     pub command: Option<Pid>,
@@ -56,6 +66,30 @@ impl Ticker {
             deadline: duration.map(|duration| Instant::now() + duration),
             was_interrupted: false,
             has_timed_out: false,
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.was_interrupted || self.has_timed_out
+    }
+
+    /// Sleeps until a tick or a signal.
+    pub fn pause(&self) {
+        rustix::event::pause();
+    }
+
+    /// Gives the status to exit with. Threads that are still traced are let go.
+    pub fn wait_for_command(&mut self) -> io::Result<u8> {
+        loop {
+            match wait(-1) {
+                Ok((tracee, Stop::Gone(status))) if Pid::from_raw(tracee.0) == self.command => {
+                    return Ok(if self.has_timed_out { 0 } else { status });
+                }
+                Ok((tracee, _)) => drop(tracee.detach(0)),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+            self.ticks();
         }
     }
 

@@ -4,35 +4,14 @@ use std::{ffi::OsString, io, io::Read, io::Write, os::unix::process::CommandExt}
 
 use anyhow::{Result, bail};
 
-use super::launch::{self, CannotStart};
+use super::{
+    launch::{self, CannotStart},
+    stops::{Stop, wait},
+};
 
 pub type Regs = libc::user_regs_struct;
 
-/// An ignored signal ends some waits with EINTR, only because we trace the thread.
-#[derive(Default)]
-pub struct Restarts {
-    /// The place of the wait that was last restarted, and when that first happened.
-    first: Option<((u64, u64), std::time::Instant)>,
-}
-
-impl Restarts {
-    /// Has the kernel restart the call, unless a handler runs. Its timeout then starts over, so once that
-    /// has passed, or a second where we do not know it, the interruption stands. Gives whether `regs` has changed.
-    pub fn hide(&mut self, regs: &mut Regs) -> bool {
-        const ERESTARTNOHAND: i64 = 514;
-        if (regs.orig_rax as i64) < 0 || regs.rax as i64 != -i64::from(libc::EINTR) {
-            return false;
-        }
-        let is_epoll = matches!(regs.orig_rax as i64, libc::SYS_epoll_wait | libc::SYS_epoll_pwait);
-        let (place, timeout_ms) = ((regs.rip, regs.rsp), if is_epoll { regs.r10 as u32 } else { 1000 });
-        let first =
-            self.first.filter(|(known, _)| *known == place).unwrap_or((place, std::time::Instant::now()));
-        let restarts = first.1.elapsed().as_millis() <= timeout_ms.into();
-        (self.first, regs.rax) =
-            if restarts { (Some(first), -ERESTARTNOHAND as u64) } else { (None, regs.rax) };
-        restarts
-    }
-}
+pub const CODE_SEGMENT_64: u64 = 0x33;
 
 /// By the number that instructions encode.
 pub fn register(regs: &mut Regs, number: usize) -> &mut u64 {
@@ -47,79 +26,6 @@ pub fn register(regs: &mut Regs, number: usize) -> &mut u64 {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// With its status, as shells have it.
-    Gone(u8),
-    Signal(i32),
-    Syscall,
-    /// It has made a thread or a process.
-    Cloned,
-    Exec,
-    Exiting,
-    /// It is new, or was interrupted.
-    Paused,
-    /// By job control.
-    Suspended,
-}
-
-/// The next stop of a thread, or with -1 of any.
-pub fn wait(tid: i32) -> io::Result<(Tracee, Stop)> {
-    wait_with(tid, 0)
-}
-
-/// The kernel looks through every thread for a wait on any, which is slow among thousands.
-/// Those that stopped last are the likeliest to stop next, so they are asked first.
-#[derive(Default)]
-pub struct Waiter {
-    recent: [i32; 4],
-    turns: usize,
-}
-
-impl Waiter {
-    pub fn expect(&mut self, Tracee(tid): Tracee) {
-        let at = self.recent.iter().position(|&known| known == tid).unwrap_or(self.recent.len() - 1);
-        self.recent[..=at].rotate_right(1);
-        self.recent[0] = tid;
-    }
-
-    pub fn next(&mut self, threads: usize) -> io::Result<(Tracee, Stop)> {
-        const FEW: usize = 500;
-        /// So that the others are not kept waiting.
-        const FULL_WAIT_EVERY: usize = 64;
-        self.turns += 1;
-        let (start, patience) =
-            (std::time::Instant::now(), std::time::Duration::from_nanos(threads as u64 * 40));
-        let polls = self.recent.iter().cycle().take_while(|_| {
-            threads > FEW && !self.turns.is_multiple_of(FULL_WAIT_EVERY) && start.elapsed() < patience
-        });
-        let mut stopped = polls
-            .filter(|&&tid| tid > 0)
-            .filter_map(|&tid| wait_with(tid, libc::WNOHANG).ok())
-            .filter(|(tracee, _)| tracee.0 != 0);
-        stopped.next().map_or_else(|| wait(-1), Ok).inspect(|(tracee, _)| self.expect(*tracee))
-    }
-}
-
-fn wait_with(tid: i32, flags: i32) -> io::Result<(Tracee, Stop)> {
-    let mut status = 0;
-    // SAFETY: it fills the integer that it is given.
-    let tid = check(unsafe { libc::waitpid(tid, &mut status, libc::__WALL | flags) }.into())? as i32;
-    let stop = match (libc::WSTOPSIG(status), status >> 16) {
-        _ if !libc::WIFSTOPPED(status) => {
-            Stop::Gone(launch::exit_code(std::os::unix::process::ExitStatusExt::from_raw(status)))
-        }
-        (_, libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE) => Stop::Cloned,
-        (_, libc::PTRACE_EVENT_EXEC) => Stop::Exec,
-        (_, libc::PTRACE_EVENT_EXIT) => Stop::Exiting,
-        (libc::SIGTRAP, libc::PTRACE_EVENT_STOP) => Stop::Paused,
-        (_, libc::PTRACE_EVENT_STOP) => Stop::Suspended,
-        (signal, _) if signal == libc::SIGTRAP | 0x80 => Stop::Syscall,
-        (signal, _) => Stop::Signal(signal),
-    };
-    Ok((Tracee(tid), stop))
-}
-
 /// What a call gives for a thread that was killed meanwhile. Its end is still to be waited for.
 pub fn gone() -> io::Error {
     io::Error::from_raw_os_error(libc::ESRCH)
@@ -129,7 +35,7 @@ pub fn is_gone(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.raw_os_error() == Some(libc::ESRCH))
 }
 
-fn check(result: i64) -> io::Result<i64> {
+pub(super) fn check(result: i64) -> io::Result<i64> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
@@ -172,7 +78,8 @@ impl Tracee {
     pub fn launch(words: &[OsString], dies_with_us: bool) -> Result<(Self, Start)> {
         let mut command = launch::command(words);
         let ((mut go, mut may_go), (failure, mut failed)) = (io::pipe()?, io::pipe()?);
-        // SAFETY: callers have no other thread that could hold a lock, so the child may do anything.
+        // SAFETY: the child takes only the allocator's lock, which glibc keeps sound across a fork, and the
+        // environment's, which no thread of ours writes to.
         let child = Self(check(unsafe { libc::fork() }.into())? as i32);
         if child.0 == 0 {
             drop(may_go);
@@ -226,6 +133,15 @@ impl Tracee {
 
     pub fn set_regs(self, regs: &Regs) -> io::Result<()> {
         self.exchange(libc::PTRACE_SETREGS, *regs).map(drop)
+    }
+
+    pub(super) fn word_at(self, address: u64) -> io::Result<u64> {
+        let mut word = 0_u64;
+        // SAFETY: the system call, unlike libc's wrapper, fills the word that it is given.
+        check(unsafe {
+            libc::syscall(libc::SYS_ptrace, libc::PTRACE_PEEKDATA, self.0, address, &raw mut word)
+        })
+        .map(|_| word)
     }
 
     pub fn signal_info(self) -> io::Result<SignalInfo> {

@@ -4,9 +4,10 @@ use foldhash::{HashMap, HashSet};
 
 use crate::{
     history::Logged,
+    image::is_runtime,
     isa::Width,
     model::{Hot, Process, Snapshot},
-    output::words::{self, file_name},
+    output::{findings::dirty_uppers, words},
 };
 
 const LEAST_SAMPLES: f64 = 10.0;
@@ -22,10 +23,7 @@ pub struct Novelty {
 
 /// libc picks wide versions of these by itself, in every program.
 fn is_libc_string(hot: &Hot) -> bool {
-    let in_libc =
-        hot.object.as_deref().map(file_name).is_some_and(|name| {
-            ["libc.so", "libc-2.", "ld-linux"].iter().any(|start| name.starts_with(start))
-        });
+    let in_libc = hot.object.as_deref().is_some_and(is_runtime);
     let is_string = |name: &str| {
         ["__mem", "__str", "__stp", "__wcs", "__wmem", "__rawmem"].iter().any(|start| name.starts_with(start))
     };
@@ -43,13 +41,7 @@ impl Novelty {
         for process in &snapshot.processes {
             let who = || format!("{} ({})", process.name, process.pid);
             if let Some(width) = process.dirty_uppers {
-                let text = || {
-                    format!(
-                        "{} runs narrow code with dirty {} uppers: a vzeroupper is missing",
-                        who(),
-                        width.phrase()
-                    )
-                };
+                let text = || format!("{} {}", who(), dirty_uppers(width));
                 news.extend(self.weigh("dirty_uppers", &process.name, width, LEAST_SAMPLES, text));
             }
             for hot in &process.hot {

@@ -73,7 +73,7 @@ impl Metrics {
             ],
             troubles: counter(
                 "troubles",
-                "Lost records, throttles, failed history writes, and dropped intervals and JSON lines",
+                "Lost records, throttles, failed history writes, and dropped intervals and lines of output",
                 &["kind"],
             )?,
             programs: HashMap::default(),
@@ -101,7 +101,7 @@ impl Metrics {
         OTHER.map(Into::into)
     }
 
-    pub fn add(&mut self, snapshot: &Snapshot, store: &Store, dropped_a_line: bool) {
+    pub fn add(&mut self, snapshot: &Snapshot, store: &Store, dropped_lines: u64) {
         self.clock_s += snapshot.interval_s;
         snapshot.processes.iter().for_each(|process| self.add_process(process));
         for ([program, unit], _) in self.programs.extract_if(|_, last_s| self.clock_s - *last_s > LIFETIME_S)
@@ -117,18 +117,21 @@ impl Metrics {
         let trouble = |kind| self.troubles.with_label_values(&[kind]);
         trouble("lost").inc_by(snapshot.health.lost() as f64);
         trouble("throttled").inc_by(snapshot.health.throttled as f64);
-        trouble("dropped_line").inc_by(u8::from(dropped_a_line).into());
-        for (kind, total) in [("write_error", store.errors), ("dropped_interval", store.dropped)] {
+
+        for (kind, total) in [
+            ("write_error", store.errors),
+            ("dropped_interval", store.dropped),
+            ("dropped_line", dropped_lines),
+        ] {
             trouble(kind).inc_by(total as f64 - trouble(kind).get());
         }
-        let (machine, downclocking) =
-            (&snapshot.machine, format!("{:?}", snapshot.machine.downclocking).to_lowercase());
+        let machine = &snapshot.machine;
         self.info
             .with_label_values(&[
                 env!("CARGO_PKG_VERSION"),
                 &machine.cpu_model,
                 &machine.sampler,
-                &downclocking,
+                &machine.downclocking.name(),
             ])
             .set(1.0);
         self.last_interval.set(snapshot.time);

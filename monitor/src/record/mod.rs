@@ -3,17 +3,12 @@
 mod findings;
 mod http;
 mod metrics;
+mod shipper;
 mod store;
 
-use crate::output::warn;
 use anyhow::Result;
 use sd_notify::NotifyState;
-use std::{
-    io::{self, Write},
-    net::TcpListener,
-    sync::{Arc, mpsc},
-    time::Duration,
-};
+use std::{io, net::TcpListener, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -24,43 +19,10 @@ use crate::{
 };
 pub use findings::Novelty;
 pub use metrics::Metrics;
+use shipper::{LOG, Shipper, log};
 pub use store::Store;
 
-/// Lines that wait for a slow log shipper before further ones are dropped.
-const WAITING_LINES: usize = 16;
-
-/// To stderr, where the journal picks it up.
-/// Prints JSON lines on a thread of its own, so that a stopped reader cannot stall recording.
-struct Shipper {
-    lines: mpsc::SyncSender<Vec<u8>>,
-    done: mpsc::Receiver<()>,
-}
-
-impl Shipper {
-    fn start() -> io::Result<Self> {
-        let ((lines, waiting), (running, done)) =
-            (mpsc::sync_channel::<Vec<u8>>(WAITING_LINES), mpsc::channel());
-        let print = move || {
-            if let Err(error) = waiting.iter().try_for_each(|line| io::stdout().write_all(&line)) {
-                warn(format_args!("cannot write to stdout, so only history is kept from now on: {error}"));
-            }
-            drop(running);
-        };
-        std::thread::Builder::new().name("simdtop-ship".into()).spawn(print)?;
-        Ok(Self { lines, done })
-    }
-
-    /// False if the line was dropped.
-    fn send(&self, snapshot: &Snapshot) -> bool {
-        let mut line = Vec::new();
-        output::json::write(&mut line, snapshot, View::default()).is_ok() && self.lines.try_send(line).is_ok()
-    }
-
-    fn finish(self) {
-        drop(self.lines);
-        let _ = self.done.recv_timeout(Duration::from_secs(2));
-    }
-}
+const WAITING_JSON_LINES: usize = 16;
 
 pub struct Recorder {
     pub store: Store,
@@ -74,10 +36,10 @@ impl Recorder {
         let mut novelty = Novelty::new(self.store.earlier_findings());
         let mut metrics = None;
         if let Some(listener) = self.listener.take() {
-            warn(format_args!("serving metrics at http://{}/metrics", listener.local_addr()?));
+            log(format_args!("serving metrics at http://{}/metrics", listener.local_addr()?));
             http::serve(listener, metrics.insert(Metrics::new()?).registry())?;
         }
-        let shipper = self.json.then(Shipper::start).transpose()?;
+        let shipper = self.json.then(|| Shipper::start(WAITING_JSON_LINES, io::stdout()));
         let notify = |state| drop(sd_notify::notify(&[state]));
         notify(NotifyState::Ready);
         let (watchdog, mut last_snapshot) = (sd_notify::watchdog_enabled(), Instant::now());
@@ -92,11 +54,19 @@ impl Recorder {
             if let Some(snapshot) = snapshot {
                 last_snapshot = Instant::now();
                 let findings = novelty.find(&snapshot);
-                findings.iter().for_each(|finding| warn(&finding.text));
+                findings.iter().for_each(|finding| log(&finding.text));
                 self.store.save(Record::new(&snapshot, findings));
-                let is_dropped = shipper.as_ref().is_some_and(|shipper| !shipper.send(&snapshot));
+                if let Some(shipper) = &shipper {
+                    let mut line = Vec::new();
+                    output::json::write(&mut line, &snapshot, View::default())?;
+                    shipper.send(line);
+                }
                 if let Some(metrics) = &mut metrics {
-                    metrics.add(&snapshot, &self.store, is_dropped);
+                    metrics.add(
+                        &snapshot,
+                        &self.store,
+                        shipper.iter().chain([&*LOG]).map(Shipper::dropped).sum(),
+                    );
                 }
             }
             // Alive means that snapshots still come.
@@ -105,7 +75,7 @@ impl Recorder {
             }
         }
         notify(NotifyState::Stopping);
-        shipper.into_iter().for_each(Shipper::finish);
+        shipper.iter().chain([&*LOG]).for_each(Shipper::flush);
         self.store.finish()
     }
 }

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::warn;
+use super::log;
 use crate::{
     history::{Record, Refusal, Retention, Shelf, Writer},
     isa::Width,
@@ -65,7 +65,7 @@ impl Store {
 
     fn prepare(&mut self, time_ms: i64) -> Result<()> {
         if let Some(aside) = self.writer.prepare(time_ms)? {
-            warn(format_args!("the day's history was damaged, and is kept as {}", aside.display()));
+            log(format_args!("the day's history was damaged, and is kept as {}", aside.display()));
         }
         Ok(())
     }
@@ -73,7 +73,7 @@ impl Store {
     fn tidy(&mut self, now_ms: i64) {
         self.tidied = Instant::now();
         for path in self.retention.apply(&self.writer, now_ms, self.started.elapsed()) {
-            warn(format_args!("deleted {}, by --keep or --max-size", path.display()));
+            log(format_args!("deleted {}, by --keep or --max-size", path.display()));
         }
     }
 
@@ -90,11 +90,11 @@ impl Store {
         }
         let result = self.write_waiting();
         match (&result, std::mem::replace(&mut self.is_failing, result.is_err())) {
-            (Err(error), false) => warn(format_args!(
+            (Err(error), false) => log(format_args!(
                 "{error}: {}. Sampling goes on, and writing resumes when it can",
                 error.root_cause()
             )),
-            (Ok(()), true) => warn(format_args!(
+            (Ok(()), true) => log(format_args!(
                 "history is being written again; {} intervals have been dropped so far",
                 self.dropped
             )),

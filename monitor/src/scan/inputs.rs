@@ -15,6 +15,10 @@ pub struct Input {
     /// The folder that it was found in, which may be an image with libraries of its own.
     pub root: Option<PathBuf>,
     pub is_library: bool,
+    /// The search path that a library inherits from those that need it.
+    pub rpath: Vec<super::loader::Folder>,
+    /// Why it must not be read.
+    pub refusal: Option<String>,
     /// In place of a file: the address and bytes of each region of generated code.
     pub generated: Option<Vec<(u64, Vec<u8>)>>,
 }
@@ -26,7 +30,7 @@ impl Input {
 
     /// A file, or every file under a folder. Links within a folder are not followed.
     pub fn expand(path: &Path) -> Vec<Self> {
-        let (mut inputs, mut pending) = (Vec::new(), vec![path.to_owned()]);
+        let (mut inputs, mut pending, root) = (Vec::new(), vec![path.to_owned()], path.canonicalize().ok());
         while let Some(next) = pending.pop() {
             let Ok(entries) = fs::read_dir(&next) else {
                 inputs.push(Self::file(&next));
@@ -35,11 +39,9 @@ impl Input {
             for entry in entries.flatten() {
                 match entry.file_type() {
                     Ok(kind) if kind.is_dir() => pending.push(entry.path()),
-                    Ok(kind) if kind.is_file() => inputs.push(Self {
-                        is_named: false,
-                        root: Some(path.into()),
-                        ..Self::file(&entry.path())
-                    }),
+                    Ok(kind) if kind.is_file() => {
+                        inputs.push(Self { is_named: false, root: root.clone(), ..Self::file(&entry.path()) })
+                    }
                     _ => {}
                 }
             }

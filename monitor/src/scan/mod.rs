@@ -2,6 +2,7 @@
 
 mod inputs;
 mod libraries;
+mod loader;
 mod memory;
 mod report;
 
@@ -11,10 +12,11 @@ use std::path::{Path, PathBuf};
 
 use crate::{
     code::{Binary, Functions, Need, Needs},
-    isa::{Class, Cpu},
+    image::{Core, NotCode, map},
+    isa::{Class, Cpu, Features},
 };
 pub use inputs::Input;
-pub use memory::{Core, process_inputs};
+pub use memory::process_inputs;
 pub use report::{FileReport, FunctionReport, SiteReport, Verdict};
 
 #[derive(Default)]
@@ -47,15 +49,17 @@ pub fn scan(mut inputs: Vec<Input>, request: &Request, follow_libraries: bool) -
     if follow_libraries {
         libraries::pass_verdicts_up(&mut reports);
     }
+    libraries::list_missing(&mut reports);
     reports
 }
 
 /// A core file gives further inputs instead of a report.
 fn scan_input(input: Input, request: &Request) -> (Option<FileReport>, Vec<Input>) {
     let mut report = FileReport::new(&input);
-    let result = match &input.generated {
-        Some(regions) => memory::scan_generated(regions, request, &mut report).map(|()| None),
-        None => map(&input.open_at).and_then(|bytes| scan_bytes(&bytes, &input, request, &mut report)),
+    let result = match (&input.refusal, &input.generated) {
+        (Some(why), _) => Err(anyhow::anyhow!("{why}")),
+        (_, Some(regions)) => memory::scan_generated(regions, request, &mut report).map(|()| None),
+        _ => map(&input.open_at).and_then(|bytes| scan_bytes(&bytes, &input, request, &mut report)),
     };
     match result {
         Ok(Some(more)) => return (None, more),
@@ -73,25 +77,6 @@ fn scan_input(input: Input, request: &Request) -> (Option<FileReport>, Vec<Input
     (Some(report), Vec::new())
 }
 
-#[derive(Debug)]
-struct NotCode(&'static str);
-
-impl std::fmt::Display for NotCode {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str(self.0)
-    }
-}
-
-impl std::error::Error for NotCode {}
-
-pub fn map(path: &Path) -> Result<memmap2::Mmap> {
-    if !std::fs::metadata(path)?.is_file() {
-        bail!(NotCode("not a regular file"));
-    }
-    // SAFETY: it is only read. A file that shrinks meanwhile ends the scan with SIGBUS, and harms nothing else.
-    Ok(unsafe { memmap2::Mmap::map(&std::fs::File::open(path)?) }?)
-}
-
 fn scan_bytes(
     bytes: &[u8],
     input: &Input,
@@ -100,16 +85,17 @@ fn scan_bytes(
 ) -> Result<Option<Vec<Input>>> {
     match bytes {
         [0x7f, b'E', b'L', b'F', ..] if Core::is_one(bytes) => {
-            return Ok(Some(Core::parse(bytes)?.inputs(&input.path)));
+            return Ok(Some(memory::core_inputs(&Core::parse(bytes)?, &input.path)));
         }
         [0x7f, b'E', b'L', b'F', ..] => {
             let binary = Binary::parse(bytes, !request.quick)?;
-            // The loader picks among these folders by the CPU.
-            let is_chosen = input.path.components().any(|part| part.as_os_str() == "glibc-hwcaps");
-            report.libraries = libraries::wanted(&binary, input);
+            if binary.is_debug_file {
+                bail!(NotCode("a file of debug information, with no code: scan the file that it belongs to"));
+            }
+            report.libraries = loader::libraries(&binary, input, request.target.as_ref());
             add_binary(
                 &binary,
-                is_chosen,
+                granted(&input.path, request),
                 Some(&input.open_at).filter(|_| !binary.is_object),
                 None,
                 request,
@@ -117,11 +103,25 @@ fn scan_bytes(
             );
         }
         _ if bytes.starts_with(b"!<arch>\n") => scan_archive(bytes, request, report)?,
+        _ if bytes.starts_with(b"!<thin>\n") => {
+            bail!(NotCode("a thin archive: scan the objects that `ar t` lists"))
+        }
         [b'P', b'K', 3, 4, ..] => bail!(NotCode("a zip file or a wheel: unpack it, and scan the folder")),
         [b'#', b'!', ..] => bail!(NotCode("a script: scan the program that it starts")),
         _ => bail!(NotCode("not an ELF file or an archive")),
     }
     Ok(None)
+}
+
+/// The loader takes a file under glibc-hwcaps only on a CPU of its folder's level, so that much is dispatched.
+fn granted(path: &Path, request: &Request) -> Features {
+    let Some(folder) = path.iter().skip_while(|part| *part != "glibc-hwcaps").nth(1) else {
+        return Features::NONE;
+    };
+    let is_loaded = |level: &Cpu| request.target.as_ref().is_none_or(|cpu| cpu.has(level.features));
+    Cpu::named(&folder.to_string_lossy())
+        .filter(is_loaded)
+        .map_or(Features::named_like(""), |level| level.features)
 }
 
 fn scan_archive(bytes: &[u8], request: &Request, report: &mut FileReport) -> Result<()> {
@@ -132,7 +132,7 @@ fn scan_archive(bytes: &[u8], request: &Request, report: &mut FileReport) -> Res
             (String::from_utf8_lossy(member.name()), member.data(bytes).context("a truncated archive")?);
         if data.starts_with(b"\x7fELF") {
             let binary = Binary::parse(data, !request.quick).with_context(|| format!("its member {name}"))?;
-            can_check |= add_binary(&binary, false, None, Some(&name), request, report);
+            can_check |= add_binary(&binary, Features::NONE, None, Some(&name), request, report);
             objects += 1;
         }
     }
@@ -149,19 +149,21 @@ fn scan_archive(bytes: &[u8], request: &Request, report: &mut FileReport) -> Res
 /// Gives whether it can check the CPU.
 fn add_binary(
     binary: &Binary,
-    is_chosen: bool,
+    granted: Features,
     path: Option<&PathBuf>,
     member: Option<&str>,
     request: &Request,
     report: &mut FileReport,
 ) -> bool {
     let functions = Functions::find(binary, !request.quick);
-    let needs = if request.quick || is_chosen {
+    let needs = if request.quick {
         Needs::all(Need::Dispatched, &functions)
     } else {
-        Needs::find(binary, &functions)
+        Needs::find(binary, &functions).granting(granted)
     };
-    report.declared_level = report.declared_level.max(binary.declared_level.filter(|_| !is_chosen));
+    report.declared_level = report
+        .declared_level
+        .max(binary.declared_level.filter(|&level| !(Cpu::level(level).features - granted).is_empty()));
     report.add(binary, &functions, &needs, path.map(PathBuf::as_path), member, request);
     needs.can_check
 }

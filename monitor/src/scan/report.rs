@@ -83,6 +83,8 @@ pub struct FileReport {
     /// The first sites that the target cannot run.
     pub evidence: Vec<SiteReport>,
     pub libraries: Vec<Library>,
+    /// The names of those that were not found, and of their own such libraries.
+    pub missing: BTreeSet<String>,
     pub functions: Vec<FunctionReport>,
     pub sites: Vec<SiteReport>,
 }
@@ -167,7 +169,7 @@ impl FileReport {
         let (namer, all) =
             (Namer { binary, path, member, syntax: request.syntax }, || functions.list.iter().enumerate());
         let need_of = |index, function, features: Features| {
-            let parts = needs.of(index, function).into_iter().filter(|(part, _)| part.intersects(features));
+            let parts = needs.of(index, function).filter(|(part, _)| part.intersects(features));
             parts.map(|(_, need)| need).max().filter(|_| !request.quick)
         };
         let with_features: Vec<_> = all().filter(|(_, function)| !function.features.is_empty()).collect();

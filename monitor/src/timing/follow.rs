@@ -13,8 +13,10 @@ use crate::{
     image::Mapping,
     process::{
         Target,
+        restarts::Restarts,
+        stops::{Stop, wait},
         ticker::Ticker,
-        tracee::{Restarts, Stop, Tracee, is_gone, wait},
+        tracee::{Tracee, is_gone},
     },
 };
 
@@ -72,11 +74,8 @@ pub fn follow_processes(
     let (mut children, mut looked) =
         (targets.iter().flat_map(Target::children).collect::<HashSet<_>>(), Instant::now());
     ready();
-    while !upkeep.ticker.was_interrupted
-        && !upkeep.ticker.has_timed_out
-        && targets.iter().any(Target::is_running)
-    {
-        std::thread::sleep(TICK);
+    while !upkeep.ticker.is_over() && targets.iter().any(Target::is_running) {
+        upkeep.ticker.pause();
         upkeep.run(session, |_| false)?;
         if looked.elapsed() >= REFRESH {
             let before = std::mem::take(&mut children);
@@ -111,13 +110,17 @@ enum Hold {
     None,
 }
 
+struct Thread {
+    pid: u32,
+    restarts: Restarts,
+}
+
 struct Family {
     root: Tracee,
-    pids: HashMap<Tracee, u32>,
+    threads: HashMap<Tracee, Thread>,
     holds: HashMap<u32, Hold>,
     /// Those that have called exec.
     programs: HashSet<u32>,
-    restarts: Restarts,
     on_waiting: fn(anyhow::Error),
 }
 
@@ -134,10 +137,10 @@ pub fn follow_command(
     let mut upkeep = Upkeep::new(Some(root.0), duration);
     let mut family = Family {
         root,
-        pids: HashMap::default(),
+        threads: HashMap::default(),
         holds: HashMap::from_iter([(root.0 as u32, Hold::Children)]),
         programs: HashSet::default(),
-        restarts: Restarts::default(),
+
         on_waiting,
     };
     loop {
@@ -170,7 +173,8 @@ impl Family {
             |names: &[&str]| session.files(pid).first().is_some_and(|program| program.mentions(names));
         // musl's loader sets up threads before it opens any library.
         let is_musl = session.files(pid).iter().any(|file| file.id.path.to_string_lossy().contains("musl"));
-        let may_find = session.missing(Some(pid)).any(|point| point.library.is_some())
+        let may_find = session.has_deferred(pid)
+            || session.missing(Some(pid)).any(|point| point.library.is_some())
             || session.missing(Some(pid)).next().is_some() && (is_musl || mentions(&LOADS_LIBRARIES));
         let hold = if may_find {
             Hold::Searching
@@ -197,16 +201,29 @@ impl Family {
 
     fn on_stop(&mut self, session: &mut Session, tracee: Tracee, stop: Stop) -> Result<()> {
         if let Stop::Gone(_) = stop {
-            self.pids.remove(&tracee);
+            self.threads.remove(&tracee);
             self.holds.remove(&(tracee.0 as u32));
             session.forget(tracee.0 as u32);
             return Ok(());
         }
-        let pid = *self
-            .pids
-            .entry(tracee)
-            .or_insert_with(|| Target::find(tracee.0 as u32).map_or(tracee.0 as u32, |target| target.pid));
-        let mut signal = 0;
+        let new = || Thread {
+            pid: Target::find(tracee.0 as u32).map_or(tracee.0 as u32, |target| target.pid),
+            restarts: Restarts::default(),
+        };
+        let Thread { pid, restarts } = self.threads.entry(tracee).or_insert_with(new);
+        let (pid, signal) = (*pid, if let Stop::Signal(number) = stop { number } else { 0 });
+        if signal != 0 || restarts.is_waiting() {
+            let mut regs = tracee.regs()?;
+            restarts.on_stop(tracee, stop, &mut regs);
+            if signal != 0 {
+                let is_handled = Target::find(pid).ok().and_then(|process| process.has_handler(signal));
+                restarts.on_signal(tracee, &mut regs, is_handled.unwrap_or(true));
+            }
+            tracee.set_regs(&regs)?;
+            if restarts.is_waiting() {
+                return Ok(tracee.resume_to_syscall(signal)?);
+            }
+        }
         match (stop, self.holds.get(&pid).copied()) {
             (Stop::Exec, _) => {
                 self.programs.insert(pid);
@@ -231,22 +248,17 @@ impl Family {
                     && regs.rax as i64 > 0;
                 // glibc's loader sets up the thread once it has mapped every library.
                 let has_loaded = regs.orig_rax == libc::SYS_arch_prctl as u64 && regs.rdi == ARCH_SET_FS;
-                if if hold == Hold::Loading { has_loaded } else { has_mapped_code } {
+                let has_protected = session.has_deferred(pid)
+                    && [libc::SYS_mmap, libc::SYS_mprotect].contains(&(regs.orig_rax as i64));
+                if if hold == Hold::Loading { has_loaded } else { has_mapped_code || has_protected } {
                     self.settle(session, pid)?;
-                }
-            }
-            (Stop::Signal(number), _) => {
-                signal = number;
-                let mut regs = tracee.regs()?;
-                if self.restarts.hide(&mut regs) {
-                    tracee.set_regs(&regs)?;
                 }
             }
             _ => {}
         }
         Ok(match self.holds.get(&pid) {
             Some(Hold::None) | None => {
-                self.pids.remove(&tracee);
+                self.threads.remove(&tracee);
                 tracee.detach(signal)
             }
             _ if stop == Stop::Suspended => tracee.stay_suspended(),

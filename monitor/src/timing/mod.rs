@@ -5,6 +5,7 @@ mod kernel;
 mod names;
 mod plan;
 mod report;
+mod semaphore;
 mod session;
 mod sites;
 mod spec;

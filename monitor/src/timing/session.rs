@@ -11,6 +11,7 @@ use super::{
     names,
     plan::{self, Parts, Plan, is_named_by},
     report::{self, Timing},
+    semaphore::is_in_place,
     spec::{Point, What},
 };
 use crate::{
@@ -30,6 +31,8 @@ struct Process {
     /// Probes outlast an exec.
     planned: HashSet<Arc<FileId>>,
     probes: HashSet<(Arc<FileId>, Probe)>,
+    /// Those whose semaphore the loader has yet to put in place.
+    deferred: Vec<(Rc<Catalog>, Probe)>,
     links: Vec<OwnedFd>,
 }
 
@@ -97,7 +100,16 @@ impl<'a> Session<'a> {
         self.processes.get(&pid).map_or(&[], |process| &process.files)
     }
 
+    pub(super) fn has_deferred(&self, pid: u32) -> bool {
+        self.processes.get(&pid).is_some_and(|process| !process.deferred.is_empty())
+    }
+
     pub(super) fn forget(&mut self, pid: u32) {
+        if self.has_deferred(pid) {
+            self.note(
+                "a USDT probe was not set, because the kernel could not have reached its semaphore".into(),
+            );
+        }
         self.closer.close(self.processes.remove(&pid).into_iter().flat_map(|process| process.links));
     }
 
@@ -139,13 +151,14 @@ impl<'a> Session<'a> {
             if !self.plans.contains_key(&file.id) {
                 self.plans.insert(file.id.clone(), plan::make(&files, index, &mut self.parts)?);
             }
-            for (file, probe) in self.plans[&file.id]
+            let planned = self.plans[&file.id]
                 .probes
                 .iter()
-                .filter(|(file, probe)| process.probes.insert((file.id.clone(), *probe)))
-            {
-                new.entry(file.id.clone()).or_insert_with(|| (file.clone(), Vec::new())).1.push(*probe);
-            }
+                .filter(|(file, probe)| process.probes.insert((file.id.clone(), *probe)));
+            process.deferred.extend(planned.cloned());
+        }
+        for (file, probe) in process.deferred.extract_if(.., |(file, probe)| is_in_place(pid, file, probe)) {
+            new.entry(file.id.clone()).or_insert_with(|| (file, Vec::new())).1.push(probe);
         }
         process.files = files;
         ensure!(

@@ -6,7 +6,7 @@ use super::{
     emit::{Emitter, ExitKind, Ip, RAX, RCX},
     region::{COUNTERS, DIRTY, LOOKUP_TABLE, SYSCALL_TABLE, TARGET},
 };
-use crate::isa::{Upper, upper_effect};
+use crate::isa::{Upper, little_endian, upper_effect};
 
 #[derive(Clone, Copy)]
 pub struct Plan {
@@ -59,9 +59,7 @@ impl Emitter {
                 _ => &[0xb8, 0, 0, 0, 0, 0xa0],
             });
             self.put(&(address + start as u64).to_le_bytes());
-            self.compare_rax(
-                bytes[start..][..size].iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)),
-            );
+            self.compare_rax(little_endian(&bytes[start..][..size]));
             self.ask_unless_zero(address);
             start += size;
         }

@@ -11,9 +11,10 @@ use super::{
     space::Space,
     tracer::{Thread, Tracer},
 };
-use crate::process::tracee::{Regs, Stop, Tracee, gone};
-
-const CODE_SEGMENT_64: u64 = 0x33;
+use crate::process::{
+    stops::Stop,
+    tracee::{CODE_SEGMENT_64, Regs, Tracee, gone},
+};
 
 /// A new thread stops, and so does its parent, in either order.
 pub enum Birth {

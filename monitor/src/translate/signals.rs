@@ -13,7 +13,10 @@ use super::{
     syscalls::Call,
     tracer::Tracer,
 };
-use crate::process::tracee::{Regs, Restarts, SignalInfo, Tracee};
+use crate::process::{
+    restarts::Restarts,
+    tracee::{Regs, SignalInfo, Tracee},
+};
 
 const TRAP_TRACE: i32 = 2;
 const MAX_NESTING: usize = 64;
@@ -33,7 +36,7 @@ pub struct Signals {
     /// The last tick's signal and timer.
     timer: (i32, u32),
     flooding: u32,
-    restarts: Restarts,
+    pub restarts: Restarts,
     /// A timer's signal that waits for the next one to merge with, or else is sent again.
     held: Option<SignalInfo>,
     resent: Option<SignalInfo>,
@@ -79,7 +82,9 @@ impl Signals {
 
     pub fn finish_delivery(
         &mut self,
+        tracee: Tracee,
         regs: &mut Regs,
+        may_restart: bool,
         space: &mut Space,
         area: usize,
         call: &mut Option<Call>,
@@ -87,11 +92,12 @@ impl Signals {
         let Some((raw, position)) = self.delivering.take() else { return Ok(()) };
         if (regs.rip, regs.rsp) == (position.regs.rip, position.regs.rsp) {
             *regs = raw;
-            if position.point.is_after_syscall {
-                self.restarts.hide(regs);
+            if position.point.is_after_syscall && may_restart {
+                self.restarts.on_signal(tracee, regs, false);
             }
             return Ok(());
         }
+        self.restarts.on_signal(tracee, regs, true);
         space.leave(&position);
         call.take().into_iter().try_for_each(|call| call.undo(space, &position))?;
         self.interrupted.drain(..self.interrupted.len().saturating_sub(MAX_NESTING));

@@ -10,8 +10,11 @@ use std::{
 };
 
 use super::{Observer, Settings, family::Birth, signals::Signals, space::Space, syscalls::Call};
-use crate::process::tracee::{Regs, Start, Stop, Tracee, Waiter, gone, is_gone, wait};
-use crate::process::{launch::GRACE, ticker::Ticker};
+use crate::process::{
+    stops::{Stop, Waiter},
+    ticker::{GRACE, Ticker},
+    tracee::{Regs, Start, Tracee, gone, is_gone},
+};
 
 const TICK: Duration = Duration::from_millis(200);
 const MAX_GAPS: usize = 20;
@@ -28,6 +31,7 @@ pub struct Tracer {
     pub(super) settings: Settings,
     pub(super) root: Tracee,
     start: Start,
+    ticker: Ticker,
     pub(super) waiter: Waiter,
     pub(super) has_started: bool,
     pub(super) spaces: HashMap<usize, Space>,
@@ -52,6 +56,7 @@ impl Tracer {
         let (root, start) = Tracee::launch(words, true)?;
         Ok(Self {
             deadline: None,
+            ticker: Ticker::start(TICK, Some(root.0), settings.duration),
             waiter: Waiter::default(),
             settings,
             root,
@@ -79,9 +84,8 @@ impl Tracer {
 
     /// Returns once no thread is followed any more.
     pub fn follow(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        let mut ticker = Ticker::start(TICK, Some(self.root.0), self.settings.duration);
-        self.follow_all(&mut ticker, observer)?;
-        self.was_cut_short |= ticker.has_timed_out;
+        self.follow_all(observer)?;
+        self.was_cut_short |= self.ticker.has_timed_out;
         // Those that were kept for a thread which died before it could start.
         for space in std::mem::take(&mut self.spaces).into_values().filter(|_| self.settings.counts) {
             observer.ended(space.finish()?);
@@ -89,7 +93,7 @@ impl Tracer {
         Ok(self.start.check()?)
     }
 
-    fn follow_all(&mut self, ticker: &mut Ticker, observer: &mut dyn Observer) -> Result<()> {
+    fn follow_all(&mut self, observer: &mut dyn Observer) -> Result<()> {
         while !self.has_started && self.status.is_none()
             || !self.threads.is_empty()
             || self.births.values().any(Birth::has_parent)
@@ -113,9 +117,8 @@ impl Tracer {
                 }
                 Err(error) => return Err(error.into()),
             }
-            ticker.command.take_if(|_| self.status.is_some());
-            if ticker.ticks() {
-                self.on_tick(ticker.was_interrupted, observer)?;
+            if self.ticker.ticks() {
+                self.on_tick(observer)?;
             }
         }
         Ok(())
@@ -123,12 +126,8 @@ impl Tracer {
 
     /// The status to exit with. It waits for a command that was let go.
     pub fn finish(mut self) -> u8 {
-        while self.status.is_none() && self.left_stopped.is_none() {
-            match wait(-1) {
-                Ok((tracee, Stop::Gone(status))) if tracee == self.root => self.status = Some(status),
-                Ok((tracee, _)) => drop(tracee.detach(0)),
-                Err(_) => break,
-            }
+        if self.status.is_none() && self.left_stopped.is_none() {
+            self.status = self.ticker.wait_for_command().ok();
         }
         self.status.filter(|_| !self.was_cut_short).unwrap_or(0)
     }
@@ -137,8 +136,8 @@ impl Tracer {
         self.deadline.get_or_insert((Instant::now() + GRACE, why));
     }
 
-    fn on_tick(&mut self, was_interrupted: bool, observer: &mut dyn Observer) -> Result<()> {
-        if was_interrupted {
+    fn on_tick(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        if self.ticker.was_interrupted {
             self.release_soon("it went on after the interrupt");
         }
         if let Some((_, why)) = self.deadline.filter(|(time, _)| *time <= Instant::now()) {
@@ -194,7 +193,7 @@ impl Tracer {
         match stop {
             Stop::Gone(status) => {
                 if tracee == self.root {
-                    self.status = Some(status);
+                    (self.status, self.ticker.command) = (Some(status), None);
                     self.release_soon("it outlived the command");
                 }
                 return self.on_gone(tracee, observer);
@@ -205,7 +204,19 @@ impl Tracer {
         }
         let mut regs = tracee.regs()?;
         let (thread, space) = self.parts(tracee)?;
-        thread.signals.finish_delivery(&mut regs, space, thread.area, &mut thread.call)?;
+        thread.signals.restarts.on_stop(tracee, stop, &mut regs);
+        let may_restart = stop == Stop::Paused && !space.is_released;
+        thread.signals.finish_delivery(
+            tracee,
+            &mut regs,
+            may_restart,
+            space,
+            thread.area,
+            &mut thread.call,
+        )?;
+        if thread.signals.restarts.is_waiting() {
+            return Ok(self.place(tracee, regs).and_then(|()| tracee.resume_to_syscall(0))?);
+        }
         let is_asking = regs.rip == space.address(space.cache.routine.stopped) && regs.rax == 0;
         match stop {
             Stop::Exiting => {
@@ -219,8 +230,8 @@ impl Tracer {
                 let position = space.position(regs, thread.area)?;
                 self.enter(tracee, position.regs, observer)
             }
-            // Its request is still queued, and must be taken first. A blocked signal is queued again.
-            // But SIGCONT has cancelled it.
+            // Its request is still queued and must be taken first, so the signal is blocked, which queues it again.
+            // SIGCONT, though, has cancelled the request.
             Stop::Signal(signal) if is_asking && signal != libc::SIGCONT => {
                 Ok(thread.signals.block(tracee).and_then(|()| tracee.resume(signal))?)
             }

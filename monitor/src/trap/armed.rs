@@ -76,6 +76,7 @@ impl Armed {
 
     pub fn cover(&mut self, pid: u32, mappings: &[Mapping], wanted: &Wanted) {
         let first_new = self.blocks.len();
+        mappings.iter().for_each(|mapping| wanted.meet(&mapping.backing));
         for mapping in mappings.iter().filter(|mapping| wanted.covers(&mapping.backing)) {
             let Some(id) = mapping.backing.file() else { continue };
             if !self.known.contains_key(id) {
@@ -105,7 +106,8 @@ impl Armed {
         // Where probes are few, each function gets one before any gets two, and the C library comes last.
         let is_runtime = |index: usize| {
             self.files.iter().any(|file| {
-                file.blocks.contains(&index) && super::is_runtime(&file.catalog.id.path.to_string_lossy())
+                file.blocks.contains(&index)
+                    && crate::image::is_runtime(&file.catalog.id.path.to_string_lossy())
             })
         };
         let mut new: Vec<_> =

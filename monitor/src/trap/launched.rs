@@ -44,7 +44,7 @@ impl<'a> Launched<'a> {
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        Ok((self.sink)(&self.namer.take())?)
+        (self.sink)(&self.namer.take())
     }
 }
 
@@ -57,7 +57,7 @@ impl Observer for Launched<'_> {
     }
 
     fn runs(&self, mapping: &Mapping) {
-        let _ = self.wanted.has_covered() || self.wanted.covers(&mapping.backing);
+        self.wanted.meet(&mapping.backing);
     }
 
     fn hit(

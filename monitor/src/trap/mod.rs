@@ -43,13 +43,7 @@ pub struct Catch {
 }
 
 /// Takes the catches as they are named.
-pub type Sink<'a> = &'a mut dyn FnMut(&[Catch]) -> std::io::Result<()>;
-
-/// The C library and the loader: every program runs them, and they choose their code for the CPU.
-pub fn is_runtime(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path);
-    ["libc.so", "libc-", "ld-", "[vdso]"].iter().any(|start| name.starts_with(start))
-}
+pub type Sink<'a> = &'a mut dyn FnMut(&[Catch]) -> anyhow::Result<()>;
 
 type SiteKey = (Backing, u32, u64, Mnemonic);
 

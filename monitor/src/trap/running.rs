@@ -17,7 +17,8 @@ use super::{
 use crate::{
     capture::{DeepCapture, DeepSettings},
     image::{Change, Mapping, MappingEvent, Moment, StackCopy},
-    isa::{Instruction, Mode, Syntax, Window, moved_to},
+    isa::{Instruction, Syntax, moved_to},
+    model::window,
     probe::Prober,
     process::Target,
 };
@@ -219,11 +220,9 @@ impl Intake<'_> {
             );
         }
         let mapping = mapping.filter(|mapping| {
-            sample.flags & (Sample::HAS_CODE | Sample::KERNEL_MODE) == Sample::HAS_CODE
-                && self.wanted.covers(&mapping.backing)
+            sample.flags & Sample::KERNEL_MODE == 0 && self.wanted.covers(&mapping.backing)
         })?;
-        let mode = if sample.flags & Sample::MODE_32_BIT != 0 { Mode::Bits32 } else { Mode::Bits64 };
-        let listing = Window::new(&sample.code, sample.ip_index.into(), mode).listing(user_ip, None)?;
+        let listing = window(sample)?.listing(user_ip, None)?;
         let is_new = |site: &&Instruction| {
             self.wanted.kind.holds(site)
                 && self.armed.block_at(mapping, site.ip()).is_none()

@@ -50,14 +50,19 @@ impl Wanted {
         self.has_covered.load(Relaxed)
     }
 
+    /// Notes code that a process has, so that a misspelt `--only` can be told from a clean run.
+    pub fn meet(&self, backing: &Backing) {
+        if !self.has_covered() && self.covers(backing) {
+            self.has_covered.store(true, Relaxed);
+        }
+    }
+
     pub fn covers(&self, backing: &Backing) -> bool {
         let path = backing
             .file()
             .filter(|_| !backing.is_generated())
             .map_or("generated".into(), |file| file.path.to_string_lossy());
         let any = |globs: &[Libraries]| globs.iter().any(|glob| glob.holds(&path));
-        let covers = (self.only.is_empty() || any(&self.only)) && !any(&self.exclude);
-        self.has_covered.fetch_or(covers, Relaxed);
-        covers
+        (self.only.is_empty() || any(&self.only)) && !any(&self.exclude)
     }
 }

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     history::{Edge, parse_time},
+    isa::Width,
     model::{Grouping, Profile, RowId, Snapshot},
     output::{View, words::printable},
     pipeline::{Command, profile::ProfileCommand},
@@ -189,6 +190,7 @@ impl App {
             }
             Action::Threads if table.view.grouping == Grouping::Thread => table.regroup(Grouping::Process),
             Action::Threads => table.regroup(Grouping::Thread),
+            Action::WideOnly => table.view.least_width = table.view.least_width.xor(Some(Width::V256)),
             Action::KernelThreads => table.hide_kernel_threads ^= true,
             Action::Pause => {
                 self.frozen = self
@@ -303,6 +305,7 @@ impl App {
         if self.scope() == Scope::Table {
             narrowed.extend(self.table.within.as_ref().map(|(_, key)| format!("[in {}] ", printable(key))));
 
+            narrowed.extend(self.table.view.least_width.map(|width| format!("[{} and up] ", width.phrase())));
             narrowed.extend(self.table.hide_kernel_threads.then(|| "[no kernel threads] ".to_owned()));
         }
         Line::from_iter(

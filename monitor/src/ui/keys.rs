@@ -60,6 +60,8 @@ pub enum Scope {
     Process,
     /// A function's code.
     Code,
+    /// The sites that a trap has caught.
+    Trap,
     /// Any screen, when it shows history.
     History,
 }
@@ -89,7 +91,7 @@ const fn ctrl(letter: char) -> KeyCode {
 }
 
 pub const BINDINGS: &[Binding] = {
-    use Scope::{Code, Everywhere, History, Process, Table};
+    use Scope::{Code, Everywhere, History, Process, Table, Trap};
     &[
         bind(&[Everywhere], &[Char('?'), Char('h'), F(1)], Action::Show(Page::Help), "help", "this help"),
         bind(&[History], &[Char('[')], Action::Intervals(-1), "", "the interval before"),
@@ -143,6 +145,7 @@ pub const BINDINGS: &[Binding] = {
             "group by program, user, cgroup, or not at all",
         ),
         bind(&[Table], &[Char('H')], Action::Threads, "", "a row for each thread"),
+        bind(&[Table], &[Char('w')], Action::WideOnly, "", "keep only the rows with wide code"),
         bind(&[Table], &[Char('K')], Action::KernelThreads, "", "hide or show kernel threads"),
         bind(
             &[Everywhere],
@@ -190,7 +193,14 @@ pub const BINDINGS: &[Binding] = {
             &[Char('T')],
             Action::Trap,
             "trap",
-            "start or stop a trap, which finds wide code that is too rare for samples",
+            "start a trap, which finds wide code that is too rare for samples",
+        ),
+        bind(
+            &[Trap],
+            &[KeyCode::Esc, Char('T')],
+            Action::Back,
+            "end the trap",
+            "take the probes out, and go back",
         ),
         bind(&[Code], &[Char('H')], Action::Hottest, "hottest", "the hottest instruction"),
         bind(&[Code], &[KeyCode::Tab], Action::Cycle(1), "next", "the next hottest"),

@@ -104,7 +104,7 @@ pub fn synthetic(results: &mut Results) -> Result<()> {
         for time_s in (start_s + day * DAY_S..).step_by(10).take(8640) {
             let snapshot = snapshot(time_s, &mut random);
             store.save(Record::new(&snapshot, novelty.find(&snapshot)));
-            metrics.add(&snapshot, &store, false);
+            metrics.add(&snapshot, &store, 0);
         }
         memory.push(resident_mb()?);
     }

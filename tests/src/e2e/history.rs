@@ -25,6 +25,7 @@ tests![
     retention_deletes_only_its_own,
     comparing_shows_who_started,
     slow_clients_and_readers_do_not_stall_it,
+    a_stopped_log_does_not_stall_it,
     replay_steps_and_jumps,
 ];
 
@@ -273,6 +274,20 @@ fn slow_clients_and_readers_do_not_stall_it() -> Result<()> {
     let intervals = || anyhow::Ok(number(&ask(folder.path(), "report --json").json()?["intervals"]));
     let before = intervals()?;
     eventually("more history", || Ok((intervals()? > before + 5.0).then_some(())))
+}
+
+fn a_stopped_log_does_not_stall_it() -> Result<()> {
+    need_avx2()?;
+    let scratch = Scratch::with("cp $workload newcomer")?;
+    // Nobody reads the pipe that both of its outputs share.
+    let recording = scratch.shell("exec $simdtop record --json -d 0.02 -F 499 --dir history 2>&1").start()?;
+    let is_stuck = format!("grep -qs pipe_write /proc/{}/task/*/wchan", recording.pid());
+    eventually("the pipe to fill", || Ok(shell(&is_stuck).text().ok().map(drop)))?;
+    scratch.shell("./newcomer mix --seconds 0.5 v256_divide").text()?;
+    eventually("the finding's interval", || {
+        let report = ask(&scratch.path(""), "report --json").json()?;
+        Ok(row(&report, "newcomer").ok().filter(|row| number(&row["samples"]) > 100.0).map(drop))
+    })
 }
 
 fn replay_steps_and_jumps() -> Result<()> {

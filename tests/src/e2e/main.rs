@@ -27,16 +27,20 @@ mod explain;
 mod guest;
 mod history;
 mod identity;
+mod loading;
 mod mix;
 mod names;
+mod one_tool;
 mod probes;
 mod profile;
 mod real_mixes;
 mod real_profiles;
 mod real_programs;
 mod real_scans;
+mod real_timings;
 mod scan;
 mod screen;
+mod stored;
 mod time;
 mod trap;
 mod widths;
@@ -54,7 +58,9 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = Arguments::parse(); // A shell starts a background job with SIGINT ignored, and the tests' programs would inherit that.
+    // SAFETY: the default action involves no code of ours.
+    unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
     let mut suites = vec![
         widths::TESTS,
         identity::TESTS,
@@ -64,12 +70,15 @@ fn main() -> ExitCode {
         profile::TESTS,
         names::TESTS,
         history::TESTS,
+        stored::TESTS,
         scan::TESTS,
+        loading::TESTS,
         explain::TESTS,
         mix::TESTS,
         trap::TESTS,
         probes::TESTS,
         time::TESTS,
+        one_tool::TESTS,
     ];
     if arguments.full {
         suites.extend([
@@ -77,6 +86,7 @@ fn main() -> ExitCode {
             real_profiles::TESTS,
             real_scans::TESTS,
             real_mixes::TESTS,
+            real_timings::TESTS,
             engines::TESTS,
         ]);
     }

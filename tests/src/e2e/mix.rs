@@ -84,7 +84,7 @@ fn real_programs_count_as_single_steps_do() -> Result<()> {
 
 fn awkward_programs_behave_as_they_do_natively() -> Result<()> {
     let scratch = Scratch::with(&format!("{BUILD}; c++ -O2 $programs/throws.cc -o throws"))?;
-    let cases = ["abandon", "faults", "waits", "family", "exec", "generated", "stack", "timers"];
+    let cases = ["abandon", "faults", "waits", "family", "exec", "generated", "stack", "timers", "ignored"];
     let commands =
         cases.iter().flat_map(|case| ["dynamic", "static"].map(|program| format!("./{program} {case}")));
     for command in commands
@@ -121,6 +121,8 @@ fn what_cannot_be_followed_is_said() -> Result<()> {
         "{}",
         segment["gaps"]
     );
+    // The duration holds for a process that was let go, too.
+    scratch.shell("timeout -s KILL 20 $simdtop mix --duration 0.3 ./dynamic segment sleep").text()?;
     ensure!(scratch.shell("$simdtop mix ./absent").fails_with(127)?.contains("cannot start"));
     scratch.shell("$simdtop mix ./old.o").fails_with(126)?;
     simdtop_tests::need(

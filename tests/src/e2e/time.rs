@@ -15,6 +15,7 @@ tests![
     a_running_process_a_trace_and_the_budget,
     unknown_names_get_reasons,
     goroutines,
+    an_ignored_signal_changes_nothing,
     a_tail_call_through_a_pointer_and_data_in_a_function,
 ];
 
@@ -22,7 +23,7 @@ fn built() -> Result<Scratch> {
     Scratch::with("cc -g -O2 $programs/timed.c -o timed")
 }
 
-fn time(scratch: &Scratch, arguments: &str) -> Result<Value> {
+pub fn time(scratch: &Scratch, arguments: &str) -> Result<Value> {
     let errors = scratch
         .shell(&format!("rm -f times.json; $simdtop time -o times.json {arguments} 2>&1 >out || true"))
         .text()?;
@@ -192,4 +193,10 @@ fn a_tail_call_through_a_pointer_and_data_in_a_function() -> Result<()> {
     time(&scratch, "table inlined -- ./timed data")?;
     ensure!(std::fs::read_to_string(scratch.path("out"))? == "c3 c3\n");
     Ok(())
+}
+
+fn an_ignored_signal_changes_nothing() -> Result<()> {
+    let scratch = Scratch::with("cc -O2 $programs/awkward.c -o awkward; ./awkward ignored >native || true")?;
+    part(&time(&scratch, "main -- ./awkward ignored")?, "main", (1, 0), 0.0).map(drop)?;
+    scratch.shell("diff native out >&2").text().map(drop)
 }

@@ -60,7 +60,7 @@ pub fn counts(profile: &Profile) -> String {
 pub fn warnings(profile: &Profile) -> Vec<String> {
     let shared = profile.sampling.multiplexed.map(|fraction| {
         format!(
-            "The event had a counter for only {}% of the time, because other events share the PMU.",
+            "The event had a counter for only {}% of the time, because other events share the PMU or some cores lack it.",
             percent(Some(fraction))
         )
     });

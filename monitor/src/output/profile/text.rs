@@ -8,7 +8,7 @@ use crate::{
     model::{Grouping, Line, Profile, ProfiledFunction, Usage},
     output::{
         columns::Column,
-        text::{shares, write_table},
+        text::{shares, write_more, write_table},
         words::{percent, printable},
     },
 };
@@ -37,8 +37,8 @@ fn write_shares<'a>(
             .chain([name])
             .collect()
     };
-    let more = rows.clone().skip(most).count();
-    if rows.clone().next().is_some() {
+    let count = rows.clone().count();
+    if count > 0 {
         writeln!(out)?;
         write_table(
             out,
@@ -46,7 +46,7 @@ fn write_shares<'a>(
             std::iter::once(titles).chain(rows.take(most).map(line)),
         )?;
     }
-    if more > 0 { writeln!(out, "and {more} more") } else { Ok(()) }
+    write_more(out, count, most)
 }
 
 fn write_code(
@@ -87,6 +87,7 @@ pub fn write(
     out: &mut dyn Write,
     profile: &Profile,
     look: Look,
+    most: Option<usize>,
     annotate: Option<&dyn Fn(&ProfiledFunction) -> bool>,
 ) -> io::Result<()> {
     writeln!(out, "{}\n{}", summary(profile), shares(&profile.usage))?;
@@ -108,22 +109,28 @@ pub fn write(
         .threads
         .iter()
         .map(|(thread, usage)| (format!("{} {}", thread.tid, printable(&thread.name)), usage));
-    write_shares(out, profile, "THREAD", threads, LIST)?;
+    write_shares(out, profile, "THREAD", threads, most.unwrap_or(LIST))?;
     let objects = profile.objects.iter().map(|(object, usage)| {
         (printable(object.as_deref().unwrap_or("generated code")).into_owned(), usage)
     });
-    write_shares(out, profile, "LIBRARY", objects, LIST)?;
+    write_shares(out, profile, "LIBRARY", objects, most.unwrap_or(LIST))?;
     let row = |function| (title(function), &function.usage);
     write_shares(
         out,
         profile,
         "FUNCTION",
         functions.iter().filter(|function| !function.is_kernel()).map(row),
-        FUNCTIONS,
+        most.unwrap_or(FUNCTIONS),
     )?;
     let mut in_kernel: Vec<_> = functions.iter().filter(|function| function.is_kernel()).collect();
     in_kernel.sort_by_key(|function| function.usage.wide_ns() == 0);
-    write_shares(out, profile, "KERNEL FUNCTION, WIDE ONES FIRST", in_kernel.into_iter().map(row), DETAILED)?;
+    write_shares(
+        out,
+        profile,
+        "KERNEL FUNCTION, WIDE ONES FIRST",
+        in_kernel.into_iter().map(row),
+        most.unwrap_or(DETAILED),
+    )?;
 
     let mut uncertain = false;
     for function in functions.iter().take(DETAILED) {
@@ -152,7 +159,7 @@ pub fn write(
     {
         let parts: Vec<_> = list
             .iter()
-            .take(LIST)
+            .take(most.unwrap_or(LIST))
             .map(|(name, weight)| format!("{name} {}%", of_all(profile, *weight)))
             .collect();
         writeln!(out, "{what}: {}", parts.join(", "))?;

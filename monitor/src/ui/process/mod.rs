@@ -19,7 +19,7 @@ use super::{
     style::{self, FAINT, SELECTED, TITLE},
 };
 use crate::{
-    isa::Syntax,
+    isa::{Syntax, Width},
     model::{Filter, FunctionKey, Process, Profile, Snapshot},
     output::{
         profile::{self as words, Look},
@@ -73,7 +73,11 @@ impl ProcessScreen {
     }
 
     pub fn scope(&self) -> Scope {
-        if self.code.is_some() { Scope::Code } else { Scope::Process }
+        match (&self.code, &self.trapping) {
+            (Some(_), _) => Scope::Code,
+            (_, Some(_)) => Scope::Trap,
+            _ => Scope::Process,
+        }
     }
 
     /// While paused, only a profile that answers a key is taken.
@@ -92,16 +96,15 @@ impl ProcessScreen {
         let profile = self.profile.as_ref();
         match (action, &mut self.code) {
             (Action::WideOnly, _) => {
-                return Some(self.refilter(Filter { wide_only: !self.filter.wide_only, ..self.filter }));
+                return Some(self.refilter(Filter {
+                    least_width: self.filter.least_width.xor(Some(Width::V256)),
+                    ..self.filter
+                }));
             }
             (Action::Syntax, _) => {
                 self.look.syntax = if self.look.syntax == Syntax::Intel { Syntax::Att } else { Syntax::Intel }
             }
-            (Action::Trap, _) | (Action::Back | Action::ShowTab(_) | Action::Cycle(_), _)
-                if self.trapping.is_some() =>
-            {
-                self.trapping = None
-            }
+            (Action::Back, _) if self.trapping.is_some() => self.trapping = None,
             (Action::Trap, _) if self.problem.is_none() && !self.process.exited => {
                 self.trapping = Some(trap::Trapping::start(self.process.pid, self.look.syntax));
                 self.show(Tab::Overview);
@@ -180,7 +183,7 @@ impl ProcessScreen {
         let mut title =
             Line::styled(format!("{} {}{state} ", self.process.pid, printable(&self.process.name)), TITLE);
         let marks = [
-            self.filter.wide_only.then(|| "wide only".to_owned()),
+            self.filter.least_width.map(|_| "wide only".to_owned()),
             self.filter.tid.map(|tid| format!("thread {tid}")),
             self.library
                 .as_ref()

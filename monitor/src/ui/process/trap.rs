@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::lists::Item;
 use crate::{
     host::cpu::widest,
+    image::is_runtime,
     isa::{Syntax, Width},
     output::{
         catches::Catches,
         words::{printable, wrap},
     },
     process::Target,
-    trap::{Catch, Kind, News, Wanted, is_runtime, watch},
+    trap::{Catch, Kind, News, Wanted, watch},
 };
 
 #[derive(Default)]

@@ -1,0 +1,103 @@
+//! A signal that is ignored wakes a traced thread, which an untraced one sleeps through. That would end a wait
+//! with EINTR, or cut a write short. So the thread makes the rest of its call, and sees one result.
+
+use std::time::Instant;
+
+use super::{
+    stops::Stop,
+    tracee::{CODE_SEGMENT_64, Regs, Tracee},
+};
+
+const INTERRUPTED: i64 = -libc::EINTR as i64;
+const ERESTARTSYS: i64 = -512;
+const SYSCALL_LENGTH: u64 = 2;
+/// A wait whose timeout we cannot see starts over for this long. After that the interruption stands, or it might never end.
+const PATIENCE_MS: u32 = 1000;
+
+/// Of one thread.
+#[derive(Default)]
+pub struct Restarts {
+    /// The registers that the program would go on with, and whether the kernel has entered the rest of its call.
+    waiting: Option<(Regs, bool)>,
+    /// When the present wait was first interrupted.
+    since: Option<Instant>,
+}
+
+impl Restarts {
+    /// The thread must be resumed to its next system call, and not be let go.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    /// Call it first at each stop. Unless it is still waiting then, `regs` are the program's own.
+    pub fn on_stop(&mut self, tracee: Tracee, stop: Stop, regs: &mut Regs) {
+        self.since.take_if(|_| stop == Stop::Suspended);
+        match (self.waiting.take(), stop) {
+            (None, _) => {}
+            (Some((own, false)), Stop::Syscall) => self.waiting = Some((own, true)),
+            (Some((own, true)), Stop::Syscall) => {
+                let (result, was_wait) = (regs.rax as i64, own.rax as i64 == INTERRUPTED);
+                *regs = Regs { rax: if was_wait { regs.rax } else { own.rax + result.max(0) as u64 }, ..own };
+                let goes_on =
+                    if was_wait { result == INTERRUPTED } else { result > 0 || result == ERESTARTSYS };
+                self.on_signal(tracee, regs, !goes_on);
+            }
+            (Some((own, _)), _) => *regs = own,
+        }
+    }
+
+    /// A handler may see the interruption, as it would untraced.
+    pub fn on_signal(&mut self, tracee: Tracee, regs: &mut Regs, is_handled: bool) {
+        let rest = match regs.rax as i64 {
+            _ if is_handled || regs.cs != CODE_SEGMENT_64 => None,
+            INTERRUPTED => rest_of_wait(regs, *self.since.get_or_insert_with(Instant::now)),
+            1.. => rest_of_transfer(tracee, regs),
+            _ => None,
+        };
+        let Some(rest) = rest else { return self.since = None };
+        self.waiting = Some((*regs, false));
+        *regs = Regs { rip: regs.rip - SYSCALL_LENGTH, rax: rest.orig_rax, orig_rax: u64::MAX, ..rest };
+    }
+}
+
+fn rest_of_wait(regs: &Regs, since: Instant) -> Option<Regs> {
+    let waited_ms = u32::try_from(since.elapsed().as_millis()).unwrap_or(u32::MAX);
+    match regs.orig_rax as i64 {
+        // The descriptor is gone all the same.
+        ..0 | libc::SYS_close => None,
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait if regs.r10 as i32 >= 0 => {
+            Some(Regs { r10: (regs.r10 as u32).saturating_sub(waited_ms).into(), ..*regs })
+        }
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait | libc::SYS_semop => Some(*regs),
+        _ => (waited_ms <= PATIENCE_MS).then_some(*regs),
+    }
+}
+
+/// The call for the next part of a transfer that has done `regs.rax` bytes.
+fn rest_of_transfer(tracee: Tracee, regs: &Regs) -> Option<Regs> {
+    let after = |done: u64, (start, length): (u64, u64)| {
+        (done < length).then(|| Regs { rsi: start.wrapping_add(done), rdx: length - done, ..*regs })
+    };
+    let pair_at =
+        |address: u64| tracee.word_at(address).ok().zip(tracee.word_at(address.wrapping_add(8)).ok());
+    let in_list = |(list, count): (u64, u64)| {
+        let (mut pieces, mut done) =
+            ((0..count).map_while(|index| pair_at(list.wrapping_add(index * 16))), regs.rax);
+        pieces.find_map(|piece| {
+            after(done, piece).or_else(|| {
+                done -= piece.1;
+                None
+            })
+        })
+    };
+    match regs.orig_rax as i64 {
+        libc::SYS_write | libc::SYS_sendto => after(regs.rax, (regs.rsi, regs.rdx)),
+        libc::SYS_writev => Some(Regs { orig_rax: libc::SYS_write as u64, ..in_list((regs.rsi, regs.rdx))? }),
+        // Its list follows the address and its length.
+        libc::SYS_sendmsg => {
+            let rest = in_list(pair_at(regs.rsi.wrapping_add(16))?)?;
+            Some(Regs { orig_rax: libc::SYS_sendto as u64, r10: regs.rdx, r8: 0, r9: 0, ..rest })
+        }
+        _ => None,
+    }
+}

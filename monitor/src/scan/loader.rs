@@ -1,0 +1,122 @@
+//! Finds a file's libraries as glibc's loader would, without running it.
+
+use std::{
+    ffi::OsStr,
+    fs,
+    io::Read,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use super::{Input, libraries::Library};
+use crate::{
+    code::Binary,
+    image::resolve_within,
+    isa::{Cpu, Mode},
+};
+
+/// What `$LIB` is on one distribution or another. They are the standard folders too, also under /usr.
+const LIB: [&str; 5] = ["lib/x86_64-linux-gnu", "lib/i386-linux-gnu", "lib32", "lib64", "lib"];
+const MAX_INCLUDE_DEPTH: u32 = 4;
+
+/// A folder, and the root that its links are relative to.
+#[derive(Clone, Debug)]
+pub struct Folder {
+    root: PathBuf,
+    path: PathBuf,
+}
+
+/// The folders that an ld.so.conf lists.
+fn configured(root: &Path, file: &Path, depth: u32) -> Vec<PathBuf> {
+    let text = resolve_within(root, file).and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
+    let lines = text.lines().filter_map(|line| line.split('#').next()).map(str::trim);
+    let read = |line: &str| match line.strip_prefix("include") {
+        Some(pattern) if depth < MAX_INCLUDE_DEPTH => {
+            let pattern = file.with_file_name("").join(pattern.trim());
+            let pattern = glob::Pattern::escape(&root.to_string_lossy()) + &pattern.to_string_lossy();
+            let files = glob::glob(&pattern).into_iter().flatten().flatten();
+            files
+                .filter_map(|file| {
+                    Some(configured(root, &Path::new("/").join(file.strip_prefix(root).ok()?), depth + 1))
+                })
+                .flatten()
+                .collect()
+        }
+        _ => Vec::from_iter(line.starts_with('/').then(|| line.into())),
+    };
+    lines.flat_map(read).collect()
+}
+
+fn has_class(path: &Path, mode: Mode) -> bool {
+    let mut start = [0; 5];
+    fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start[4] == if mode == Mode::Bits64 { 2 } else { 1 }
+}
+
+/// `roots` are the scanned folder, which may be an image, and then this host's.
+fn search_path(list: &[u8], origin: &Path, roots: &[&Path]) -> Vec<Folder> {
+    let mut folders = Vec::new();
+    for entry in String::from_utf8_lossy(list).split(':').filter(|entry| !entry.is_empty()) {
+        let entry = entry.replace("${", "$").replace('}', "").replace("$PLATFORM", "x86_64");
+        for lib in &LIB[..if entry.contains("$LIB") { LIB.len() } else { 1 }] {
+            let path = entry.replace("$LIB", lib);
+            match path.strip_prefix("$ORIGIN") {
+                Some(rest) => folders.extend(roots.iter().rev().filter_map(|root| {
+                    let path = origin.strip_prefix(root).ok()?.join(rest.trim_start_matches('/'));
+                    Some(Folder { root: root.into(), path })
+                })),
+                None => folders.extend(roots.iter().filter_map(|root| {
+                    Some(Folder { root: root.into(), path: std::path::absolute(&path).ok()? })
+                })),
+            }
+        }
+    }
+    folders
+}
+
+pub fn libraries(binary: &Binary, input: &Input, target: Option<&Cpu>) -> Vec<Library> {
+    if binary.needed.is_empty() {
+        return Vec::new();
+    }
+    let real = input.path.canonicalize().unwrap_or_else(|_| input.path.clone());
+    let roots: Vec<_> = input.root.as_deref().into_iter().chain([Path::new("/")]).collect();
+    let of_list = |list: &[u8]| search_path(list, real.parent().unwrap_or(&real), &roots);
+    // An RPATH serves the libraries' own libraries too. A RUNPATH does not, and it cancels every RPATH.
+    let rpath =
+        [of_list(binary.rpath.filter(|_| binary.runpath.is_none()).unwrap_or_default()), input.rpath.clone()]
+            .concat();
+    let from_environment = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let of_system = roots.iter().flat_map(|&root| {
+        let standard =
+            LIB.into_iter().flat_map(|lib| [format!("/{lib}"), format!("/usr/{lib}")]).map(PathBuf::from);
+        let paths = configured(root, "/etc/ld.so.conf".as_ref(), 0).into_iter().chain(standard);
+        paths.map(move |path| Folder { root: root.into(), path })
+    });
+    let folders = [
+        if binary.runpath.is_none() { rpath.clone() } else { Vec::new() },
+        of_list(from_environment.as_bytes()),
+        of_list(binary.runpath.unwrap_or_default()),
+        of_system.collect(),
+        // A plug-in's libraries are often found through its program's search path.
+        of_list(b"$ORIGIN"),
+    ]
+    .concat();
+    let levels =
+        (2..=4).rev().map(Cpu::level).filter(|level| target.is_some_and(|cpu| cpu.has(level.features)));
+    let subfolders: Vec<_> =
+        levels.map(|level| format!("glibc-hwcaps/{}", level.name)).chain([String::new()]).collect();
+    let find = |name: &&[u8]| {
+        let places =
+            folders.iter().flat_map(|folder| subfolders.iter().map(move |subfolder| (folder, subfolder)));
+        let mut found = places.filter_map(|(folder, subfolder)| {
+            resolve_within(&folder.root, &folder.path.join(subfolder).join(OsStr::from_bytes(name)))
+        });
+        Library {
+            name: String::from_utf8_lossy(name).into_owned(),
+            path: found.find(|path| has_class(path, binary.mode)),
+            root: input.root.clone(),
+            rpath: rpath.clone(),
+        }
+    };
+    binary.needed.iter().map(find).collect()
+}
