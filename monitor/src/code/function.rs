@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{
     binary::{Binary, Link},
-    walk::{Trust, walk},
+    walk::{Covered, Trust, walk},
 };
 use crate::isa::{Cpu, Features, Mode, Upper, Width, operand_width, skim, upper_effect};
 
@@ -24,7 +24,7 @@ pub struct Function {
     pub(super) trust: Trust,
     /// Known only for labels.
     pub(super) is_called: bool,
-    pub(super) covered: Vec<Range<u64>>,
+    pub(super) covered: Covered,
     /// Those above the baseline; and the part of them used before its first condition.
     pub features: Features,
     pub always: Features,
@@ -78,7 +78,7 @@ impl Function {
         Self {
             limits,
             trust,
-            covered: Vec::new(),
+            covered: Covered::new(),
             features: Features::NONE,
             always: Features::NONE,
             widths: 0,
@@ -99,7 +99,7 @@ impl Function {
             enters_gap |= lies_in(gaps, target)
         })?;
         (!enters_gap).then(|| Self {
-            covered: vec![limits.clone()],
+            covered: [limits.clone()].into(),
             widths: 1 << width as u32,
             ..Self::blank(limits, Trust::Bounded)
         })

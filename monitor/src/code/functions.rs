@@ -136,7 +136,8 @@ impl Functions {
         let uses = found.iter().flat_map(|function| function.uses.iter().copied()).collect();
         if !found.is_empty() {
             self.list.append(&mut found);
-            self.list.sort_unstable_by_key(Function::start);
+            // The stable sort merges the two runs, where the other would start over.
+            self.list.sort_by_key(Function::start);
         }
         uses
     }

@@ -69,11 +69,16 @@ impl<'a> Binary<'a> {
         {
             bail!("it holds only LTO bytecode, and no machine code: scan what it is linked into");
         }
-        binary.roots.extend((!binary.is_object).then_some((file.entry(), Root::Main)));
-        let mut roots = std::mem::take(&mut binary.roots);
-        roots.retain(|(address, _)| binary.section_of(*address).is_some());
-        binary.roots = roots;
+        if !is_object {
+            binary.add_root(file.entry(), Root::Main);
+        }
         Ok(binary)
+    }
+
+    fn add_root(&mut self, address: u64, root: Root) {
+        if self.section_of(address).is_some() {
+            self.roots.push((address, root));
+        }
     }
 
     /// One unwind entry covers the whole PLT, and each stub in it leads somewhere else.
@@ -236,14 +241,14 @@ impl<'a> Binary<'a> {
                     .and_then(|table| table.symbol_by_index(index).ok())
                     .map_or(Link::Elsewhere, |symbol| Self::link_to(&symbol, bases, relocation.addend())),
                 _ if r_type == elf::R_X86_64_IRELATIVE => {
-                    self.roots.push((addend, Root::Resolver));
+                    self.add_root(addend, Root::Resolver);
                     Link::Elsewhere
                 }
                 _ => Link::To(addend),
             };
             match link {
                 Link::To(target) if !tables.iter().any(|table| table.contains(&place)) => {
-                    self.roots.push((target, root_at(place)));
+                    self.add_root(target, root_at(place));
                     self.pointers.extend((with_roots && self.is_program).then_some((place, target)));
                 }
                 _ if with_roots => drop(self.links.insert(place, link)),
@@ -258,7 +263,9 @@ impl<'a> Binary<'a> {
                 bases.get(section.index().0).copied().unwrap_or(0),
                 flags(&section) & elf::SHF_EXECINSTR != 0,
             );
-            for (offset, relocation) in section.relocations().filter(|_| self.is_object) {
+            for (offset, relocation) in
+                section.relocations().filter(|_| file.kind() == ObjectKind::Relocatable)
+            {
                 let RelocationTarget::Symbol(index) = relocation.target() else { continue };
                 let Ok(symbol) = file.symbol_by_index(index) else { continue };
                 // A relative field counts from its own end.
@@ -267,9 +274,9 @@ impl<'a> Binary<'a> {
                 );
                 match Self::link_to(&symbol, bases, addend) {
                     link if is_code => drop(self.links.insert(base.wrapping_add(offset), link)),
-                    Link::To(target) if relocation.kind() == object::RelocationKind::Absolute => self
-                        .roots
-                        .push((target, if starts_up(&section) { Root::Start } else { Root::Pointer })),
+                    Link::To(target) if relocation.kind() == object::RelocationKind::Absolute => {
+                        self.add_root(target, if starts_up(&section) { Root::Start } else { Root::Pointer })
+                    }
                     _ => {}
                 }
             }
@@ -288,7 +295,7 @@ impl<'a> Binary<'a> {
                 let pointers: Vec<_> = all
                     .filter(|&(_, word)| self.section_of(word).is_some() || self.is_writable(word))
                     .collect();
-                self.roots.extend(pointers.iter().map(|&(_, target)| (target, root_at(section.address()))));
+                pointers.iter().for_each(|&(_, target)| self.add_root(target, root_at(section.address())));
                 self.pointers.extend(pointers);
             }
         }
@@ -315,7 +322,7 @@ impl<'a> Binary<'a> {
         for (tag, value) in dynamic(file) {
             match tag as i64 {
                 elf::DT_NEEDED => self.needed.extend(text(value)),
-                elf::DT_INIT | elf::DT_FINI => self.roots.push((value, Root::Start)),
+                elf::DT_INIT | elf::DT_FINI => self.add_root(value, Root::Start),
                 elf::DT_RPATH => self.rpath = text(value),
                 elf::DT_RUNPATH => self.runpath = text(value),
                 _ => {}

@@ -6,6 +6,9 @@ use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 use super::binary::Binary;
 use crate::isa::{decoder, jump_target, stops};
 
+/// The parts of a function that are code. Most have one.
+pub type Covered = smallvec::SmallVec<[Range<u64>; 1]>;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Trust {
     /// A symbol or an unwind entry gives its bounds.
@@ -66,14 +69,14 @@ pub fn walk(
     limits: Range<u64>,
     trust: Trust,
     mut each: impl FnMut(&Instruction),
-) -> Vec<Range<u64>> {
-    let Some(section) = binary.section_of(limits.start) else { return Vec::new() };
+) -> Covered {
+    let Some(section) = binary.section_of(limits.start) else { return Covered::new() };
     let end = limits.end.min(section.addresses().end);
     let bytes = &section.bytes
         [(limits.start - section.address) as usize..(end.max(limits.start) - section.address) as usize];
     let mut decoder = decoder(bytes, limits.start, binary.mode);
     let (mut targets, mut covered, mut instruction) =
-        (BinaryHeap::new(), Vec::<Range<u64>>::new(), Instruction::default());
+        (BinaryHeap::new(), Covered::new(), Instruction::default());
     let (mut at, mut is_sure, mut may_go_on, mut data_start) =
         (limits.start, trust != Trust::Guessed, trust == Trust::Bounded, end);
     loop {

@@ -88,9 +88,11 @@ impl Features {
     /// One feature, by the kernel's name for it or a compiler's.
     pub fn named(name: &str) -> Option<Self> {
         let is_it = |known: &&str| letters(known).eq(letters(name));
-        TABLE
-            .iter()
-            .position(|(known, aliases, _)| is_it(known) || aliases.iter().any(is_it))
+        let exact = TABLE.iter().position(|(known, ..)| *known == name);
+        exact
+            .or_else(|| {
+                TABLE.iter().position(|(known, aliases, _)| is_it(known) || aliases.iter().any(is_it))
+            })
             .map(|index| Self(1 << index))
     }
 

@@ -17,6 +17,7 @@ const HAS_SIB: u8 = 0x40;
 const ASK: u8 = 0x80;
 
 /// By REX.W, the 0f escape, and the two bytes after them. Zero until first seen.
+/// The opcode comes first, so that the common ones stay in the nearest cache.
 static SEEN: [AtomicU8; 1 << 18] = [const { AtomicU8::new(0) }; 1 << 18];
 
 fn is_plain(instruction: &Instruction) -> bool {
@@ -36,10 +37,14 @@ fn summary(instruction: &Instruction) -> u8 {
 
 #[cold]
 fn learn(key: usize) -> u8 {
-    let (is_wide, is_escaped, opcode) = (key >> 17 & 1, key >> 16 & 1, key as u8);
-    let start = [&[0x48][..is_wide], &[0x0f][..is_escaped], &[opcode, (key >> 8) as u8]].concat();
-    let [plain, baseless] =
-        [0, 5].map(|sib| decoder(&[&start[..], &[sib], &[0; 12]].concat(), 0, Mode::Bits64).decode());
+    let (is_wide, is_escaped, opcode) = (key >> 17 & 1, key >> 16 & 1, (key >> 8) as u8);
+    let [plain, baseless] = [0, 5].map(|sib| {
+        let mut bytes = [0; 17];
+        bytes[0] = 0x48;
+        bytes[is_wide] = 0x0f;
+        bytes[is_wide + is_escaped..][..3].copy_from_slice(&[opcode, key as u8, sib]);
+        decoder(&bytes, 0, Mode::Bits64).decode()
+    });
     let is_prefix =
         matches!(opcode, 0x26 | 0x2e | 0x36 | 0x3e | 0x40..=0x4f | 0x64..=0x67 | 0xf0 | 0xf2 | 0xf3);
     let goes_on = if is_escaped == 1 { matches!(opcode, 0x0f | 0x38 | 0x3a) } else { is_prefix };
@@ -63,7 +68,9 @@ pub fn skim(bytes: &[u8], length: usize, address: u64, mut refers_to: impl FnMut
         let is_escaped = after_rex & 0xff == 0x0f;
         let rest = if is_escaped { after_rex >> 8 } else { after_rex };
         let is_wide = word & 0xf8 == 0x48;
-        let key = usize::from(is_wide) << 17 | usize::from(is_escaped) << 16 | rest as u16 as usize;
+        let key = usize::from(is_wide) << 17
+            | usize::from(is_escaped) << 16
+            | usize::from((rest as u16).swap_bytes());
         let mut entry = SEEN[key].load(Relaxed);
         if entry == 0 {
             entry = learn(key);

@@ -1,12 +1,12 @@
 //! Instructions as text.
 
 use iced_x86::{Formatter, GasFormatter, Instruction, IntelFormatter, MemorySizeOptions, Mnemonic};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 pub fn mnemonic_name(mnemonic: Mnemonic) -> &'static str {
-    static NAMES: LazyLock<Vec<String>> =
-        LazyLock::new(|| Mnemonic::values().map(|mnemonic| format!("{mnemonic:?}").to_lowercase()).collect());
-    &NAMES[mnemonic as usize]
+    static NAMES: LazyLock<Vec<OnceLock<String>>> =
+        LazyLock::new(|| vec![OnceLock::new(); Mnemonic::values().len()]);
+    NAMES[mnemonic as usize].get_or_init(|| format!("{mnemonic:?}").to_lowercase())
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

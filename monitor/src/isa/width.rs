@@ -1,7 +1,7 @@
 //! How wide an instruction is. Width comes from the operands, never from the encoding.
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 /// What a piece of CPU time is spent on. The first five are the widths of code, narrowest first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
@@ -80,8 +80,8 @@ struct Traits {
 }
 
 /// Intel's mnemonics are regular enough that a few rules on them replace a list of 1,900.
-static TRAITS: LazyLock<Vec<Traits>> =
-    LazyLock::new(|| Mnemonic::values().map(|mnemonic| traits(super::mnemonic_name(mnemonic))).collect());
+static TRAITS: LazyLock<Vec<OnceLock<Traits>>> =
+    LazyLock::new(|| vec![OnceLock::new(); Mnemonic::values().len()]);
 
 fn traits(mnemonic: &str) -> Traits {
     let name = mnemonic.strip_prefix('v').unwrap_or(mnemonic);
@@ -103,12 +103,12 @@ fn traits(mnemonic: &str) -> Traits {
     }
 }
 
-fn traits_of(instruction: &Instruction) -> Traits {
-    TRAITS.get(instruction.mnemonic() as usize).copied().unwrap_or_default()
+fn traits_of(mnemonic: Mnemonic) -> Traits {
+    *TRAITS[mnemonic as usize].get_or_init(|| traits(super::mnemonic_name(mnemonic)))
 }
 
 pub(super) fn works_on_one_element(mnemonic: Mnemonic) -> bool {
-    TRAITS[mnemonic as usize].one_element
+    traits_of(mnemonic).one_element
 }
 
 fn register_width(register: Register) -> Width {
@@ -135,7 +135,7 @@ pub fn operand_width(instruction: &Instruction) -> Width {
     // `vfpclassps k1, [m512]` names no vector register.
     let classifies =
         matches!(instruction.mnemonic(), Mnemonic::Vfpclassps | Mnemonic::Vfpclasspd | Mnemonic::Vfpclassph);
-    if width == Width::Scalar && !classifies || traits_of(instruction).one_element {
+    if width == Width::Scalar && !classifies || traits_of(instruction.mnemonic()).one_element {
         return Width::Scalar;
     }
     if has_memory && instruction.encoding() != iced_x86::EncodingKind::Legacy {
@@ -156,7 +156,7 @@ pub fn operand_width(instruction: &Instruction) -> Width {
 
 pub fn instruction_work(instruction: &Instruction) -> Work {
     let width = operand_width(instruction);
-    Work { width, heavy: width != Width::Scalar && traits_of(instruction).heavy }
+    Work { width, heavy: width != Width::Scalar && traits_of(instruction.mnemonic()).heavy }
 }
 
 /// What an instruction says about the code around it: its width, unless it is one of the 128-bit
@@ -166,7 +166,7 @@ pub fn block_work(instruction: &Instruction) -> Work {
     if width == Width::Scalar {
         return width.into();
     }
-    let traits = traits_of(instruction);
+    let traits = traits_of(instruction.mnemonic());
     let count = instruction.op_count();
     let registers_only = (0..count).all(|operand| instruction.op_kind(operand) == OpKind::Register);
     let same_sources =

@@ -257,6 +257,9 @@ impl Monitor {
         snapshot.cpus = self.costs.settle(trace, &mut snapshot.processes, &process_of, interval_s);
         // Tasks outside our PID namespace count for the system, but `ps` does not show them.
         snapshot.processes.retain(|process| process.pid != 0);
+        // The next interval is likely to be as busy.
+        self.tally.index.reserve(process_of.len());
+        self.tally.threads.reserve_exact(process_of.len() + process_of.len() / 8);
         snapshot
     }
 }
