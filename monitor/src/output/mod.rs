@@ -47,7 +47,8 @@ impl View {
     pub fn rows<'a>(&self, processes: impl IntoIterator<Item = &'a Process>) -> Vec<Row<'a>> {
         let mut rows = rows(processes, self.grouping);
         rows.retain(|row| row.usage.widest().max(row.dirty_uppers) >= self.least_width);
-        rows.sort_by(|a, b| self.order.compare(a, b));
+        // No two rows are equal, and the stable sort would copy them all.
+        rows.sort_unstable_by(|a, b| self.order.compare(a, b));
         rows
     }
 

@@ -1,6 +1,6 @@
 //! Waits for traced threads to stop.
 
-use std::io;
+use std::{io, time::Duration};
 
 use super::{
     launch,
@@ -23,17 +23,21 @@ pub enum Stop {
     Suspended,
 }
 
-/// The next stop of a thread, or with -1 of any.
+pub const ANY: i32 = -1;
+
+/// The next stop of a thread, or of [`ANY`].
 pub fn wait(tid: i32) -> io::Result<(Tracee, Stop)> {
     wait_with(tid, 0)
 }
 
 /// The kernel looks through every thread for a wait on any, which is slow among thousands.
-/// Those that stopped last are the likeliest to stop next, so they are asked first.
+/// So we ask the thread that SIGCHLD names. Two of those can merge, so we also ask the threads that stopped last.
 #[derive(Default)]
 pub struct Waiter {
     recent: [i32; 4],
     turns: usize,
+    /// The last stop was found only by a wait on any. At an exit, every thread then waits like it.
+    has_backlog: bool,
 }
 
 impl Waiter {
@@ -48,16 +52,33 @@ impl Waiter {
         /// So that the others are not kept waiting.
         const FULL_WAIT_EVERY: usize = 64;
         self.turns += 1;
-        let (start, patience) =
-            (std::time::Instant::now(), std::time::Duration::from_nanos(threads as u64 * 40));
-        let polls = self.recent.iter().cycle().take_while(|_| {
-            threads > FEW && !self.turns.is_multiple_of(FULL_WAIT_EVERY) && start.elapsed() < patience
-        });
-        let mut stopped = polls
-            .filter(|&&tid| tid > 0)
-            .filter_map(|&tid| wait_with(tid, libc::WNOHANG).ok())
-            .filter(|(tracee, _)| tracee.0 != 0);
-        stopped.next().map_or_else(|| wait(-1), Ok).inspect(|(tracee, _)| self.expect(*tracee))
+        let patience = Duration::from_nanos(threads as u64 * 40);
+        let signalling = std::iter::from_fn(|| signalling_thread(patience));
+        let candidates = self.recent.into_iter().chain(self.has_backlog.then_some(ANY)).chain(signalling);
+        let mut stopped = candidates
+            .take(if threads > FEW && !self.turns.is_multiple_of(FULL_WAIT_EVERY) { usize::MAX } else { 0 })
+            .filter(|&tid| tid != 0)
+            .filter_map(|tid| {
+                Some((tid, wait_with(tid, libc::WNOHANG).ok().filter(|(tracee, _)| tracee.0 != 0)?))
+            });
+        let (asked, (tracee, stop)) =
+            stopped.next().map_or_else(|| wait(ANY).map(|found| (ANY, found)), Ok)?;
+        self.has_backlog =
+            asked == ANY || self.has_backlog && self.recent.contains(&asked) && matches!(stop, Stop::Gone(_));
+        self.expect(tracee);
+        Ok((tracee, stop))
+    }
+}
+
+/// The sender of the next SIGCHLD, if one comes soon. The signal stays blocked from then on, or it would be dropped.
+fn signalling_thread(patience: Duration) -> Option<i32> {
+    let timeout = libc::timespec { tv_sec: 0, tv_nsec: patience.subsec_nanos().into() };
+    // SAFETY: both structs are plain, and each call fills or reads only what it is given.
+    unsafe {
+        let (mut set, mut info) = std::mem::zeroed();
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+        (libc::sigtimedwait(&set, &mut info, &timeout) > 0).then(|| info.si_pid())
     }
 }
 

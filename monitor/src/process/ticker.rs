@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::stops::{Stop, wait};
+use super::stops::{ANY, Stop, wait};
 
 /// A command that is told to end gets this long.
 pub const GRACE: Duration = Duration::from_secs(2);
@@ -81,7 +81,7 @@ impl Ticker {
     /// Gives the status to exit with. Threads that are still traced are let go.
     pub fn wait_for_command(&mut self) -> io::Result<u8> {
         loop {
-            match wait(-1) {
+            match wait(ANY) {
                 Ok((tracee, Stop::Gone(status))) if Pid::from_raw(tracee.0) == self.command => {
                     return Ok(if self.has_timed_out { 0 } else { status });
                 }

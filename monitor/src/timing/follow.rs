@@ -14,7 +14,7 @@ use crate::{
     process::{
         Target,
         restarts::Restarts,
-        stops::{Stop, wait},
+        stops::{ANY, Stop, wait},
         ticker::Ticker,
         tracee::{Tracee, is_gone},
     },
@@ -144,7 +144,7 @@ pub fn follow_command(
         on_waiting,
     };
     loop {
-        match wait(-1) {
+        match wait(ANY) {
             Ok((tracee, Stop::Gone(status))) if tracee == root => {
                 start.check()?;
                 return Ok(if upkeep.ticker.has_timed_out { 0 } else { status });
