@@ -74,6 +74,8 @@ impl Spaces {
             space.gone_for.is_none_or(|intervals| intervals == 0)
                 && (space.listing.is_some() || !space.events.is_empty())
         });
+        // A fork storm must not set its size for good.
+        self.by_pid.shrink_to(2 * self.by_pid.len());
         self.event_count = self.by_pid.values().map(|space| space.events.len()).sum();
     }
 

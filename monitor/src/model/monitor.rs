@@ -54,7 +54,8 @@ struct Program {
 /// What this interval has seen so far.
 #[derive(Default)]
 struct Tally {
-    threads: Vec<Entry>,
+    #[expect(clippy::vec_box, reason = "each is freed as its thread is made, which then takes its room")]
+    threads: Vec<Box<Entry>>,
     index: HashMap<(ProcessId, u32), u32>,
     wide_sites: HashMap<(u32, u64), WideSite>,
     trace: Trace,
@@ -93,13 +94,13 @@ impl Tally {
         }
         let index = Some(self.threads.len()).filter(|&count| count < MAX_THREADS)? as u32;
         self.index.insert((id, task.root_tid), index);
-        self.threads.push(Entry {
+        self.threads.push(Box::new(Entry {
             id,
             task: *task,
             ended: false,
             usage: Usage::default(),
             wide_sites: Vec::new(),
-        });
+        }));
         Some(index)
     }
 
@@ -216,6 +217,7 @@ impl Monitor {
             program.idle_for += 1;
             program.idle_for <= EVIDENCE_LIFETIME
         });
+        self.programs.shrink_to(2 * self.programs.len());
         let Tally { mut threads, wide_sites, trace, lost_samples, lost_totals, index } =
             std::mem::take(&mut self.tally);
         // The snapshot is about to need the room.
@@ -228,12 +230,13 @@ impl Monitor {
         let mut snapshot = Snapshot { interval_s, ..Snapshot::default() };
         (snapshot.health.lost_samples, snapshot.health.lost_totals) = (lost_samples, lost_totals);
         let mut process_of = vec![0; threads.len()];
-        let mut order: Vec<_> =
-            (0..).zip(&mut threads).map(|(index, entry)| (entry.id, index, entry)).collect();
+        let mut order: Vec<_> = (0..).zip(threads).map(|(index, entry)| (entry.id, index, entry)).collect();
         order.sort_unstable_by_key(|(id, ..)| *id);
         snapshot.processes.reserve_exact(order.chunk_by(|a, b| a.0 == b.0).count());
-        for entries in order.chunk_by_mut(|a, b| a.0 == b.0) {
-            let mut process = gather(entries, &mut self.dirty);
+        let (mut order, mut entries) = (order.into_iter().peekable(), Vec::new());
+        while let Some(&(id, ..)) = order.peek() {
+            entries.extend(std::iter::from_fn(|| order.next_if(|(next, ..)| *next == id)));
+            let mut process = gather(&mut entries, &mut self.dirty);
             snapshot.system += &process.usage;
             let same_process = |earlier: &&mut Process| {
                 (earlier.id.root_pid, earlier.id.start_ns) == (process.id.root_pid, process.id.start_ns)
@@ -251,7 +254,7 @@ impl Monitor {
             if process.exited {
                 self.programs.remove(&process.id);
             }
-            entries.iter().for_each(|(_, index, _)| process_of[*index] = snapshot.processes.len());
+            entries.drain(..).for_each(|(_, index, _)| process_of[index] = snapshot.processes.len());
             snapshot.processes.push(process);
         }
         snapshot.cpus = self.costs.settle(trace, &mut snapshot.processes, &process_of, interval_s);
@@ -259,7 +262,7 @@ impl Monitor {
         snapshot.processes.retain(|process| process.pid != 0);
         // The next interval is likely to be as busy.
         self.tally.index.reserve(process_of.len());
-        self.tally.threads.reserve_exact(process_of.len() + process_of.len() / 8);
+
         snapshot
     }
 }
@@ -270,7 +273,7 @@ pub(super) fn width_without_code(sample: &Sample) -> Width {
     if in_kernel { Width::Kernel } else { Width::Unknown }
 }
 
-fn gather(entries: &mut [(ProcessId, usize, &mut Entry)], dirty: &mut DirtyUppers) -> Process {
+fn gather(entries: &mut [(ProcessId, usize, Box<Entry>)], dirty: &mut DirtyUppers) -> Process {
     let threads = Vec::from_iter(entries.iter_mut().map(|(id, _, entry)| Thread {
         tid: entry.task.tid,
         name: text(&entry.task.thread_name),

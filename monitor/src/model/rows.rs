@@ -43,6 +43,24 @@ pub enum RowId {
     Group(String),
 }
 
+/// A process's own, or a group's sum. Unlike a `Cow` it stays small, and a busy host has very many rows.
+#[derive(Clone, Debug)]
+pub enum Figure<'a, T> {
+    Own(&'a T),
+    Sum(Box<T>),
+}
+
+impl<T> std::ops::Deref for Figure<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        match self {
+            Self::Own(own) => own,
+            Self::Sum(sum) => sum,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Row<'a> {
     pub id: RowId,
@@ -53,8 +71,8 @@ pub struct Row<'a> {
     pub process: &'a Process,
     /// False for a group whose processes have different users.
     pub one_user: bool,
-    pub usage: Cow<'a, Usage>,
-    pub hot: Option<Cow<'a, Hot>>,
+    pub usage: Figure<'a, Usage>,
+    pub hot: Option<Figure<'a, Hot>>,
     pub dirty_uppers: Option<Width>,
 }
 
@@ -66,8 +84,8 @@ impl<'a> Row<'a> {
             number: process.pid,
             process,
             one_user: true,
-            usage: Cow::Borrowed(&process.usage),
-            hot: process.hot.first().map(Cow::Borrowed),
+            usage: Figure::Own(&process.usage),
+            hot: process.hot.first().map(Figure::Own),
             dirty_uppers: process.dirty_uppers,
         }
     }
@@ -91,8 +109,8 @@ fn thread_rows(process: &Process) -> impl Iterator<Item = Row<'_>> {
         id: RowId::Thread(process.id, thread.tid),
         name: thread.name.as_str().into(),
         number: thread.tid,
-        usage: Cow::Borrowed(&thread.usage),
-        hot: thread.hot.as_ref().map(Cow::Borrowed),
+        usage: Figure::Own(&thread.usage),
+        hot: thread.hot.as_ref().map(Figure::Own),
         dirty_uppers: thread.dirty_uppers,
         ..Row::of(process)
     })
@@ -107,8 +125,8 @@ fn group_row<'a>(name: Cow<'a, str>, members: &[&'a Process]) -> Option<Row<'a>>
         number: members.len() as u32,
         process,
         one_user: members.iter().all(|member| member.uid == process.uid),
-        usage: Cow::Owned(members.iter().map(|member| &member.usage).sum()),
-        hot: hot.into_iter().next().map(Cow::Owned),
+        usage: Figure::Sum(Box::new(members.iter().map(|member| &member.usage).sum())),
+        hot: hot.into_iter().next().map(|hot| Figure::Sum(Box::new(hot))),
         dirty_uppers: members.iter().filter_map(|member| member.dirty_uppers).max(),
     })
 }

@@ -107,11 +107,12 @@ pub fn context_switch(results: &mut Results) -> Result<()> {
 
 pub fn churn(results: &mut Results) -> Result<()> {
     let monitor = simdtop("-o /dev/null").start()?;
-    let mut peaks = Vec::new();
+    let (mut peaks, start) = (Vec::new(), Instant::now());
     for _ in 0..2 {
         workload("fork 100000").text()?;
         peaks.push(monitor.memory_mb("VmHWM")?);
     }
+    results.note("processes started each second", 200_000.0 / start.elapsed().as_secs_f64(), "");
     results.at_most("peak resident memory after 100,000 processes", peaks[0], 25.0, "MB");
     results.at_most("  growth over the next 100,000", peaks[1] - peaks[0], 2.0, "MB");
     Ok(())

@@ -85,6 +85,7 @@ pub fn run(results: &mut Results) -> Result<()> {
         ("256 CPUs, 50,000 tasks in 5,000 processes", default_samples, 50_000, 10, Some(10.0)),
         ("256 CPUs, 50,000 processes", default_samples, 50_000, 1, Some(10.0)),
         ("  at -F 499", 256 * 499, 50_000, 10, None),
+        ("  five times the tasks and samples", default_samples * 5, 250_000, 10, None),
         ("  ten times the tasks and samples", default_samples * 10, 499_000, 10, None),
     ] {
         let percent = median(intervals(hot, samples, tasks, threads_each)) * 100.0;

@@ -52,6 +52,7 @@ pub fn run(results: &mut Results) -> Result<()> {
             counted.0 - native.0,
             "s",
         );
+        results.note("  natively", native.0, "s");
     }
     Ok(())
 }
