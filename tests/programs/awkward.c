@@ -125,28 +125,41 @@ static void waits(void) {
     printf("not woken by a child: %d\n", epoll_wait(polls, &(struct epoll_event){0}, 1, 200));
 }
 
-// A child reads slowly, and sends a signal that is ignored before each read.
-static void ignored(void) {
+// A child reads slowly, and sends a signal that is ignored before each read. It leaves in the middle of the last write.
+static void writes(void) {
     static char sent[3 << 20], got[1 << 16];
-    int ends[2], polls = epoll_create1(0), status;
+    int ends[2], status;
     if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends)) return;
+    signal(SIGPIPE, SIG_IGN);
     for (size_t i = 0; i < sizeof sent; i++) sent[i] = i % 251;
     if (!fork()) {
         size_t done = 0, wrong = 0;
-        close(ends[0]);
-        for (ssize_t more; kill(getppid(), SIGWINCH), usleep(500), (more = read(ends[1], got, sizeof got)) > 0;)
-            for (ssize_t i = 0; i < more; i++) wrong += got[i] != sent[done++ % sizeof sent];
-        for (int i = 0; i < 100; i++) kill(getppid(), SIGWINCH), usleep(2000);
-        _exit(wrong || done != 3 * sizeof sent);
+        while (kill(getppid(), SIGWINCH), usleep(500), done <= 3 * sizeof sent)
+            for (ssize_t i = 0, more = read(ends[1], got, sizeof got); i < more; i++) wrong += got[i] != sent[done++ % sizeof sent];
+        _exit(wrong > 0);
     }
+    close(ends[1]);
     struct iovec parts[] = {{sent, 1 << 20}, {sent, 0}, {sent + (1 << 20), 2 << 20}};
     printf("%zd ", write(ends[0], sent, sizeof sent));
     printf("%zd ", writev(ends[0], parts, 3));
-    printf("%zd\n", sendmsg(ends[0], &(struct msghdr){.msg_iov = parts, .msg_iovlen = 3}, 0));
+    printf("%zd ", sendmsg(ends[0], &(struct msghdr){.msg_iov = parts, .msg_iovlen = 3}, 0));
+    printf("%d ", write(ends[0], sent, sizeof sent) < (ssize_t)sizeof sent);
+    if (pipe(ends)) return;
+    if (!fork()) usleep(20000), _exit(0);
     close(ends[0]);
-    for (int i = 0; i < 5; i++) printf("%d ", epoll_wait(polls, &(struct epoll_event){0}, 1, 30));
+    printf("%zd ", write(ends[1], sent, sizeof sent));
     wait(&status);
     printf("%d\n", status);
+}
+
+// Waits time out, however many ignored signals come.
+static void timeouts(void) {
+    int polls = epoll_create1(0);
+    pid_t child = fork();
+    while (!child) kill(getppid(), SIGWINCH), usleep(2000);
+    for (int i = 0; i < 5; i++) printf("%d ", epoll_wait(polls, &(struct epoll_event){0}, 1, 30));
+    printf("%d\n", sigtimedwait(&(sigset_t){0}, NULL, &(struct timespec){0, 30000000}));
+    kill(child, SIGKILL), waitpid(child, NULL, 0);
 }
 
 static void family(void) {
@@ -203,7 +216,7 @@ static void crash(void) { spin(1000), *(volatile long *)seen = 0; }
 int main(int total, char **words) {
 #define CASE(name) if (total > 1 && !strcmp(words[1], #name)) name();
     CASE(threads) CASE(abandon) CASE(storm) CASE(faults) CASE(waits) CASE(family)
-    CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash) CASE(timers) CASE(ignored)
+    CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash) CASE(timers) CASE(writes) CASE(timeouts)
     if (total > 2) pause();
     return 3;
 }

@@ -140,6 +140,7 @@ impl<'a> Binary<'a> {
             !section.bytes.is_empty()
                 && section.address.checked_add(section.bytes.len() as u64 + (1 << 20)).is_some()
         });
+        self.is_debug_file &= self.code.is_empty();
         self.code.sort_by_key(|section| section.address);
         self.code.dedup_by(|later, earlier| later.address < earlier.addresses().end);
         Ok(bases)

@@ -58,6 +58,9 @@ pub fn open_named(pid: Option<u32>, path: &Path) -> Result<File> {
 
 /// Where a regular file is, if `root` were the root.
 pub fn resolve_within(root: &Path, path: &Path) -> Option<PathBuf> {
+    if root == Path::new("/") {
+        return root.join(path).canonicalize().ok().filter(|real| real.is_file());
+    }
     let handle = look_within(root, path).ok().filter(is_regular)?;
     std::fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
 }
@@ -81,7 +84,14 @@ fn own_vdso() -> Result<Reader> {
 /// Symbolic links and `..` cannot lead out of `root`.
 fn look_within(root: impl rustix::path::Arg, path: &Path) -> rustix::io::Result<OwnedFd> {
     let root = open(root, LOOK_ONLY | OFlags::DIRECTORY, Mode::empty())?;
-    openat2(root, path, LOOK_ONLY, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS)
+    let look = || {
+        openat2(&root, path, LOOK_ONLY, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS)
+    };
+    // A rename anywhere on the host makes the kernel give up on a path with `..`.
+    (0..1000)
+        .map(|_| look())
+        .find(|result| !matches!(result, Err(rustix::io::Errno::AGAIN)))
+        .unwrap_or_else(look)
 }
 
 fn open_regular(handle: &OwnedFd) -> Result<File> {

@@ -1,6 +1,7 @@
 //! Finds a file's libraries as glibc's loader would, without running it.
 
 use std::{
+    collections::HashSet,
     ffi::OsStr,
     fs,
     io::Read,
@@ -17,7 +18,8 @@ use crate::{
 
 /// What `$LIB` is on one distribution or another. They are the standard folders too, also under /usr.
 const LIB: [&str; 5] = ["lib/x86_64-linux-gnu", "lib/i386-linux-gnu", "lib32", "lib64", "lib"];
-const MAX_INCLUDE_DEPTH: u32 = 4;
+
+const MAX_CONFIGURATIONS: usize = 256;
 
 /// A folder, and the root that its links are relative to.
 #[derive(Clone, Debug)]
@@ -27,24 +29,32 @@ pub struct Folder {
 }
 
 /// The folders that an ld.so.conf lists.
-fn configured(root: &Path, file: &Path, depth: u32) -> Vec<PathBuf> {
-    let text = resolve_within(root, file).and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
-    let lines = text.lines().filter_map(|line| line.split('#').next()).map(str::trim);
-    let read = |line: &str| match line.strip_prefix("include") {
-        Some(pattern) if depth < MAX_INCLUDE_DEPTH => {
-            let pattern = file.with_file_name("").join(pattern.trim());
-            let pattern = glob::Pattern::escape(&root.to_string_lossy()) + &pattern.to_string_lossy();
-            let files = glob::glob(&pattern).into_iter().flatten().flatten();
-            files
-                .filter_map(|file| {
-                    Some(configured(root, &Path::new("/").join(file.strip_prefix(root).ok()?), depth + 1))
-                })
-                .flatten()
-                .collect()
+fn configured(root: &Path, file: &Path, seen: &mut HashSet<PathBuf>) -> Vec<PathBuf> {
+    let real = resolve_within(root, file)
+        .filter(|real| seen.len() < MAX_CONFIGURATIONS && seen.insert(real.clone()));
+    let (text, mut folders) =
+        (real.and_then(|real| fs::read_to_string(real).ok()).unwrap_or_default(), Vec::new());
+    for line in text.lines().filter_map(|line| line.split('#').next()).map(str::trim) {
+        folders.extend(line.starts_with('/').then(|| line.into()));
+        let Some(pattern) = line.strip_prefix("include") else { continue };
+        let pattern = file.with_file_name("").join(pattern.trim());
+        let pattern = glob::Pattern::escape(&root.to_string_lossy()) + &pattern.to_string_lossy();
+        for included in glob::glob(&pattern).into_iter().flatten().flatten() {
+            folders.extend(configured(
+                root,
+                &Path::new("/").join(included.strip_prefix(root).unwrap_or(&included)),
+                seen,
+            ));
         }
-        _ => Vec::from_iter(line.starts_with('/').then(|| line.into())),
-    };
-    lines.flat_map(read).collect()
+    }
+    folders
+}
+
+/// Whether `..` leads above where a relative path starts.
+fn climbs_out(path: &Path) -> bool {
+    path.iter()
+        .try_fold(0_usize, |depth, part| if part == ".." { depth.checked_sub(1) } else { Some(depth + 1) })
+        .is_none()
 }
 
 fn has_class(path: &Path, mode: Mode) -> bool {
@@ -61,9 +71,10 @@ fn search_path(list: &[u8], origin: &Path, roots: &[&Path]) -> Vec<Folder> {
         for lib in &LIB[..if entry.contains("$LIB") { LIB.len() } else { 1 }] {
             let path = entry.replace("$LIB", lib);
             match path.strip_prefix("$ORIGIN") {
-                Some(rest) => folders.extend(roots.iter().rev().filter_map(|root| {
+                Some(rest) => folders.extend(roots.iter().filter_map(|root| {
                     let path = origin.strip_prefix(root).ok()?.join(rest.trim_start_matches('/'));
-                    Some(Folder { root: root.into(), path })
+                    (*root == Path::new("/") || !climbs_out(&path))
+                        .then(|| Folder { root: root.into(), path })
                 })),
                 None => folders.extend(roots.iter().filter_map(|root| {
                     Some(Folder { root: root.into(), path: std::path::absolute(&path).ok()? })
@@ -89,7 +100,8 @@ pub fn libraries(binary: &Binary, input: &Input, target: Option<&Cpu>) -> Vec<Li
     let of_system = roots.iter().flat_map(|&root| {
         let standard =
             LIB.into_iter().flat_map(|lib| [format!("/{lib}"), format!("/usr/{lib}")]).map(PathBuf::from);
-        let paths = configured(root, "/etc/ld.so.conf".as_ref(), 0).into_iter().chain(standard);
+        let paths =
+            configured(root, "/etc/ld.so.conf".as_ref(), &mut HashSet::new()).into_iter().chain(standard);
         paths.map(move |path| Folder { root: root.into(), path })
     });
     let folders = [

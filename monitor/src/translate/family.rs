@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     Observer,
+    signals::Signals,
     space::Space,
     tracer::{Thread, Tracer},
 };
@@ -152,7 +153,7 @@ impl Tracer {
                         pid: pid.unwrap_or(tracee.0 as u32),
                         space: id,
                         area,
-                        signals: Default::default(),
+                        signals: Signals::new(),
                         call: None,
                     },
                 );

@@ -43,6 +43,10 @@ pub struct Signals {
 }
 
 impl Signals {
+    pub fn new() -> Self {
+        Self { restarts: Restarts::with_transfers(), ..Self::default() }
+    }
+
     pub fn block(&mut self, tracee: Tracee) -> io::Result<()> {
         let mask = tracee.swap_signal_mask(u64::MAX)?;
         self.saved_mask.get_or_insert(mask);

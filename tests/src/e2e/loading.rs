@@ -54,12 +54,13 @@ fn each_rule_of_the_loader_is_followed() -> Result<()> {
 fn a_file_without_sections_never_passes_unread() -> Result<()> {
     let scratch = Scratch::with(&format!(
         r#"{LIBRARIES}
+        echo '.section .spare,"awx",@nobits; .zero 64; .section .note.GNU-stack' >spare.s; program roomy -xnone spare.s 2>/dev/null
         program app -Wl,-rpath,'$ORIGIN/bad'; cp bad/libbar.so bare.so; objcopy --only-keep-debug app app.debug
         for file in app bare.so; do for at in 40 60; do head -c 4 /dev/zero | dd of=$file bs=1 seek=$at conv=notrunc status=none; done; done"#
     ))?;
-    let files = scan(&scratch, "-t v3 app bare.so app.debug")?;
-    let verdicts: Vec<_> = files.iter().map(|file| file["verdict"].as_str()).take(3).collect();
-    ensure!(verdicts == [Some("fails"), Some("unsure"), None], "{verdicts:?}");
+    let files = scan(&scratch, "-t v3 app bare.so app.debug roomy")?;
+    let verdicts: Vec<_> = files.iter().map(|file| file["verdict"].as_str()).take(4).collect();
+    ensure!(verdicts == [Some("fails"), Some("unsure"), None, Some("runs")], "{verdicts:?}");
     Ok(())
 }
 

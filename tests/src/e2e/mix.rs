@@ -84,7 +84,18 @@ fn real_programs_count_as_single_steps_do() -> Result<()> {
 
 fn awkward_programs_behave_as_they_do_natively() -> Result<()> {
     let scratch = Scratch::with(&format!("{BUILD}; c++ -O2 $programs/throws.cc -o throws"))?;
-    let cases = ["abandon", "faults", "waits", "family", "exec", "generated", "stack", "timers", "ignored"];
+    let cases = [
+        "abandon",
+        "faults",
+        "waits",
+        "family",
+        "exec",
+        "generated",
+        "stack",
+        "timers",
+        "writes",
+        "timeouts",
+    ];
     let commands =
         cases.iter().flat_map(|case| ["dynamic", "static"].map(|program| format!("./{program} {case}")));
     for command in commands

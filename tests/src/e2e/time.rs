@@ -15,7 +15,7 @@ tests![
     a_running_process_a_trace_and_the_budget,
     unknown_names_get_reasons,
     goroutines,
-    an_ignored_signal_changes_nothing,
+    an_ignored_signal_ends_no_wait,
     a_tail_call_through_a_pointer_and_data_in_a_function,
 ];
 
@@ -195,8 +195,8 @@ fn a_tail_call_through_a_pointer_and_data_in_a_function() -> Result<()> {
     Ok(())
 }
 
-fn an_ignored_signal_changes_nothing() -> Result<()> {
-    let scratch = Scratch::with("cc -O2 $programs/awkward.c -o awkward; ./awkward ignored >native || true")?;
-    part(&time(&scratch, "main -- ./awkward ignored")?, "main", (1, 0), 0.0).map(drop)?;
+fn an_ignored_signal_ends_no_wait() -> Result<()> {
+    let scratch = Scratch::with("cc -O2 $programs/awkward.c -o awkward; ./awkward timeouts >native || true")?;
+    part(&time(&scratch, "main -- ./awkward timeouts")?, "main", (1, 0), 0.0).map(drop)?;
     scratch.shell("diff native out >&2").text().map(drop)
 }
