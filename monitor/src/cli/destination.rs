@@ -9,6 +9,8 @@ use std::{
 
 use crate::output::json::write_line;
 
+pub const CANNOT_WRITE: &str = "cannot write the report";
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
     Text,
@@ -122,13 +124,13 @@ impl TableDestination {
 
 pub struct Report {
     pub format: Format,
-    pub out: BufWriter<Box<dyn Write>>,
+    pub out: BufWriter<Box<dyn Write + Send>>,
 }
 
 impl Report {
     /// Writes and flushes.
     pub fn write(&mut self, write: impl FnOnce(&mut dyn Write, Format) -> io::Result<()>) -> Result<()> {
-        write(&mut self.out, self.format).and_then(|()| self.out.flush()).context("cannot write the report")
+        write(&mut self.out, self.format).and_then(|()| self.out.flush()).context(CANNOT_WRITE)
     }
 
     /// For the commands that have only JSON and text.
@@ -142,7 +144,7 @@ impl Report {
 }
 
 /// `-` is stdout.
-pub fn open(path: &Path) -> Result<BufWriter<Box<dyn Write>>> {
+pub fn open(path: &Path) -> Result<BufWriter<Box<dyn Write + Send>>> {
     if path == Path::new("-") {
         return Ok(BufWriter::new(Box::new(io::stdout())));
     }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use std::process::ExitCode;
 
 use super::{
-    destination::{Format, TableDestination},
+    destination::{CANNOT_WRITE, Format, TableDestination},
     past::Past,
 };
 use crate::output::export;
@@ -35,8 +35,7 @@ pub fn run(Arguments { parquet, table, past }: Arguments) -> Result<ExitCode> {
         export::csv_header(&mut report.out)?;
     }
     let write = if format == Format::Json { export::json_lines } else { export::csv };
-    past.each_day(&shelf, &period, |_, day| write(&mut report.out, day, &period))
-        .context("cannot write the report")?;
+    past.each_day(&shelf, &period, |_, day| write(&mut report.out, day, &period)).context(CANNOT_WRITE)?;
     report.write(|_, _| Ok(()))?;
     Ok(past.status())
 }

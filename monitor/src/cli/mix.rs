@@ -95,7 +95,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     tracer.follow(&mut counter)?;
     let mix = counter.finish(tracer.gaps(), arguments.syntax);
     if shown > 0 {
-        write!(io::stderr(), "\x1b[K")?;
+        let _ = write!(io::stderr(), "\x1b[K");
     }
     report.give(&mix, |out| formats::write(out, &mix, arguments.rows.top))?;
     if arguments.destination.output.is_some() {

@@ -15,6 +15,7 @@ mod replay;
 mod report;
 mod scan;
 mod self_test;
+mod spool;
 mod subject;
 mod time;
 mod top;
@@ -28,6 +29,8 @@ use std::{io, process::ExitCode};
 /// Shows which processes run wide vectors (AVX2, AVX-512, AMX), and where.
 #[derive(Parser)]
 #[command(name = "simdtop", version, max_term_width = 100, args_conflicts_with_subcommands = true)]
+#[command(after_help = "Example: simdtop --json -d 5 -n 12 --wide\n\n\
+    The exit status is 0, 1 for a negative verdict, or 2 for an error. With a command that simdtop starts, it is that command's.")]
 struct Cli {
     #[command(flatten)]
     top: top::Arguments,
@@ -39,24 +42,34 @@ struct Cli {
 
 enum Command {
     /// Profile a program, down to the guilty instruction and its callers
+    #[command(after_help = "Example: simdtop profile --wide -p 1234 --duration 10 -o report.html")]
     Profile(profile::Arguments),
     /// Report each site of a class of instructions, the first time that it runs
+    #[command(after_help = "Example: simdtop trap v512 -- ./server")]
     Trap(trap::Arguments),
     /// Time a function or a span, and split its time into running, blocked, queued and interrupted
+    #[command(after_help = "Example: simdtop time -p 1234 handle_request 'libssl:SSL_*'")]
     Time(time::Arguments),
     /// Count every instruction that a command runs, exactly
+    #[command(after_help = "Example: simdtop mix -- gzip -k big.log")]
     Mix(mix::Arguments),
     /// List the features that files or processes use, and say whether they will run on a CPU
+    #[command(after_help = "Example: simdtop scan --target x86-64-v2 dist/")]
     Scan(scan::Arguments),
     /// Say why a program died of an illegal instruction, from its crash message or core file
+    #[command(after_help = "Example: simdtop explain core")]
     Explain(explain::Arguments),
     /// Keep history, unattended, and serve Prometheus metrics
+    #[command(after_help = "Example: simdtop record --listen 9753 --keep 90d")]
     Record(record::Arguments),
     /// Open the live view on history
+    #[command(after_help = "Example: simdtop replay --since 14:00")]
     Replay(replay::Arguments),
     /// Rank who ran wide code, over a period and across hosts
+    #[command(after_help = "Example: simdtop report --by unit,host --width v512 --since '7 days ago'")]
     Report(report::Arguments),
     /// Write history as CSV, JSON lines or Parquet
+    #[command(after_help = "Example: simdtop export --parquet -o export")]
     Export(export::Arguments),
     /// Write man pages and shell completions
     #[command(hide = true)]

@@ -1,7 +1,8 @@
 //! How snapshots are shown, live or replayed.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use std::num::NonZeroUsize;
 
 use super::{
     destination::{Format, TableDestination},
@@ -17,6 +18,9 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Presentation {
+    /// End after this many intervals
+    #[arg(short = 'n', long, value_parser = count)]
+    pub count: Option<NonZeroUsize>,
     /// Print text instead of opening the screen; the default when stdout is not a terminal
     #[arg(short, long)]
     batch: bool,
@@ -36,6 +40,10 @@ pub struct Presentation {
     /// The column to sort by
     #[arg(short, long, value_name = "COLUMN", default_value = "wide", value_parser = column())]
     sort: Column,
+}
+
+fn count(text: &str) -> Result<NonZeroUsize> {
+    text.trim().parse().ok().context("give a whole number, 1 or more")
 }
 
 fn column() -> impl TypedValueParser<Value = Column> {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use std::process::ExitCode;
 
-use super::{past::Past, presentation::Presentation};
+use super::{past::Past, presentation::Presentation, values::Pids};
 use crate::{
     pipeline::{self, Timeline},
     ui,
@@ -11,13 +11,16 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Show only these processes
+    #[arg(short, long, value_name = "PID,..", num_args = 1..)]
+    pid: Vec<Pids>,
     #[command(flatten)]
     presentation: Presentation,
     #[command(flatten)]
     past: Past,
 }
 
-pub fn run(Arguments { presentation, past }: Arguments) -> Result<ExitCode> {
+pub fn run(Arguments { pid, presentation, past }: Arguments) -> Result<ExitCode> {
     let shelf = past.shelf()?;
     let hosts = shelf.hosts();
     ensure!(
@@ -26,7 +29,8 @@ pub fn run(Arguments { presentation, past }: Arguments) -> Result<ExitCode> {
         hosts.len(),
         hosts[..hosts.len().min(5)].join(" or ")
     );
-    let timeline = Timeline::new(shelf.files, &past.period()?, |error| past.complain(error))?;
+    let timeline = Timeline::new(shelf.files, &past.period()?, |error| past.complain(error))?
+        .select(pid.into_iter().flat_map(|pids| pids.0).collect(), presentation.count);
     if presentation.is_on_screen() {
         pipeline::runtime()?.block_on(ui::run(
             timeline.start(past.since.is_some())?,

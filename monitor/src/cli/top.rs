@@ -17,9 +17,6 @@ pub struct Arguments {
     /// The interval
     #[arg(short, long, value_name = "SECS", default_value = "1", value_parser = seconds)]
     delay: Duration,
-    /// End after this many intervals
-    #[arg(short = 'n', long, value_parser = clap::value_parser!(u64).range(1..))]
-    count: Option<u64>,
     /// End after this long
     #[arg(long, value_name = "SECS", value_parser = seconds)]
     duration: Option<Duration>,
@@ -29,7 +26,8 @@ pub struct Arguments {
     watch: Watch,
 }
 
-pub fn run(Arguments { delay, count, duration, presentation, watch }: Arguments) -> Result<ExitCode> {
+pub fn run(Arguments { delay, duration, presentation, watch }: Arguments) -> Result<ExitCode> {
+    let count = presentation.count.map(|count| count.get() as u64);
     let mut options = watch.options(delay, duration)?;
     if presentation.is_on_screen() {
         options.first_interval = delay.min(FIRST_SCREEN);

@@ -1,6 +1,6 @@
 //! `simdtop trap`: each site of a class of instructions, the first time that it runs.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::{
     process::ExitCode,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -8,8 +8,9 @@ use std::{
 };
 
 use super::{
-    destination::{Destination, Format, Report},
+    destination::{CANNOT_WRITE, Destination, Format, Report},
     interrupt::on_interrupt,
+    spool::Spool,
     subject::Subject,
     values::{class, warn_of_missing_features},
 };
@@ -58,28 +59,31 @@ fn kind(text: &str) -> Result<Kind> {
     }
 }
 
+/// What waits for a slow reader is bounded by the program's size, because each site comes once.
 struct Sites {
-    report: Report,
+    spool: Spool,
+    format: Format,
     catches: Catches,
 }
 
 impl Sites {
     fn add(&mut self, new: &[Catch]) -> Result<()> {
-        if new.is_empty() {
-            return Ok(());
+        let mut text = Vec::new();
+        for catch in new {
+            match self.format {
+                Format::Json => write_line(&mut text, catch).map(|()| _ = self.catches.add(catch)),
+                _ => self.catches.write(&mut text, catch),
+            }?;
         }
-        self.report.write(|out, format| {
-            new.iter().try_for_each(|catch| match format {
-                Format::Json => write_line(out, catch).map(|()| _ = self.catches.add(catch)),
-                _ => self.catches.write(out, catch),
-            })
-        })
+        if new.is_empty() { Ok(()) } else { self.spool.send(text).context(CANNOT_WRITE) }
     }
 
     fn finish(&mut self, kind: &Kind) -> Result<()> {
-        self.report.write(|out, format| {
-            if format == Format::Json { Ok(()) } else { self.catches.write_summary(out, kind.name()) }
-        })
+        let mut text = Vec::new();
+        if self.format != Format::Json {
+            self.catches.write_summary(&mut text, kind.name())?;
+        }
+        self.spool.send(text).and_then(|()| self.spool.finish()).context(CANNOT_WRITE)
     }
 }
 
@@ -138,7 +142,17 @@ fn in_processes(
             }
             News::Caught(new) => report.add(&new)?,
             News::Armed(coverage) => {
-                coverage.iter().filter(|line| !said.contains(*line)).for_each(warn);
+                let until = |line: &str| {
+                    if armed_at.is_none() && line.starts_with("watching") {
+                        arguments.subject.until()
+                    } else {
+                        ""
+                    }
+                };
+                coverage
+                    .iter()
+                    .filter(|line| !said.contains(*line))
+                    .for_each(|line| warn(format_args!("{line}{}", until(line))));
                 (said, armed_at) = (coverage, armed_at.or(Some(Instant::now())));
             }
         }
@@ -152,8 +166,8 @@ fn in_processes(
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (targets, launches) = (arguments.subject.targets()?, arguments.subject.launches());
-    let mut report =
-        Sites { report: arguments.destination.open(&[], launches)?, catches: Catches::default() };
+    let Report { format, out } = arguments.destination.open(&[], launches)?;
+    let mut report = Sites { spool: Spool::start(out)?, format, catches: Catches::default() };
     let wanted = Wanted::new(arguments.kind.clone(), arguments.only.clone(), arguments.exclude.clone());
     let (status, saw_all) = match launches {
         true => in_command(&arguments, &wanted, &mut report)?,

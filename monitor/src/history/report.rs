@@ -84,13 +84,15 @@ pub struct Ranking {
     pub by: Vec<Dimension>,
     pub period: Period,
     pub rows: HashMap<Vec<Name>, Summary>,
+    /// The ends of the first and the last interval.
+    pub covered: Option<(i64, i64)>,
     pub intervals: u64,
     pub lost: u64,
 }
 
 impl Ranking {
     fn new(by: Vec<Dimension>, period: Period) -> Self {
-        Self { by, period, rows: HashMap::default(), intervals: 0, lost: 0 }
+        Self { by, period, rows: HashMap::default(), covered: None, intervals: 0, lost: 0 }
     }
 
     /// Reads files on every core. One that cannot be read is left out, and its error is passed on.
@@ -108,7 +110,12 @@ impl Ranking {
         files.par_iter().filter(|file| file.overlaps(period)).fold(empty, add).reduce(empty, Self::merge)
     }
 
+    fn cover(&mut self, more: Option<(i64, i64)>) {
+        self.covered = self.covered.into_iter().chain(more).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+    }
+
     fn merge(mut self, other: Self) -> Self {
+        self.cover(other.covered);
         (self.intervals, self.lost) =
             (self.intervals + other.intervals, self.lost.saturating_add(other.lost));
         for (key, summary) in other.rows {
@@ -165,10 +172,10 @@ impl Ranking {
         let hot = hot
             .query_map([start, end], |row| <(i64, i64, Name, Name, String, i64, i64)>::try_from(row))?
             .collect::<Result<Vec<_>, _>>()?;
-        let totals =
-            "SELECT count(*), coalesce(sum(lost), 0) FROM intervals WHERE time_ms >= ? AND time_ms < ?";
-        let (intervals, lost) =
-            database.query_row(totals, [start, end], |row| <(i64, i64)>::try_from(row))?;
+        let totals = "SELECT count(*), coalesce(sum(lost), 0), min(time_ms), max(time_ms) FROM intervals WHERE time_ms >= ? AND time_ms < ?";
+        let (intervals, lost, first, last) = database
+            .query_row(totals, [start, end], |row| <(i64, i64, Option<i64>, Option<i64>)>::try_from(row))?;
+        self.cover(first.zip(last));
 
         (self.intervals, self.lost) =
             (self.intervals + intervals as u64, self.lost.saturating_add(lost as u64));

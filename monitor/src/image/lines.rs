@@ -10,6 +10,9 @@ use super::{
     symbols::demangle,
 };
 
+/// Intrinsics and standard libraries are inlined from these. The line that uses one says more than its own.
+const SYSTEM_FOLDERS: [&str; 5] = ["/usr/include/", "/lib/gcc/", "/lib/clang/", "/rustc/", "/rustlib/"];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceLine {
     pub file: Arc<str>,
@@ -116,13 +119,19 @@ fn lines_at(dwarf: Dwarf, addresses: &[ElfAddress]) -> Option<Vec<Option<SourceL
     let context = addr2line::Context::from_dwarf(dwarf).ok()?;
     let find = |&ElfAddress(address): &ElfAddress| {
         let mut frames = context.find_frames(address).skip_all_loads().ok()?;
-        let innermost = frames.next().ok()??;
-        let is_inlined = frames.next().is_ok_and(|outer| outer.is_some());
-        let name = innermost
+        let frames: Vec<_> = std::iter::from_fn(|| frames.next().ok()?).collect();
+        let is_own = |frame: &addr2line::Frame<_>| {
+            let file = frame.location.as_ref().and_then(|location| location.file);
+            file.is_some_and(|file| !SYSTEM_FOLDERS.iter().any(|folder| file.contains(folder)))
+        };
+        let index = frames.iter().position(is_own).unwrap_or(0);
+        let (frame, is_inlined) = (frames.get(index)?, index + 1 < frames.len());
+        let name = frame
             .function
+            .as_ref()
             .filter(|_| is_inlined)
             .and_then(|name| Some(demangle(&name.raw_name().ok()?).into()));
-        let location = innermost.location?;
+        let location = frame.location.as_ref()?;
         Some(SourceLine {
             file: location.file?.into(),
             line: location.line.filter(|&line| line != 0)?,

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     history::{Dimension, Ranking, Summary},
     isa::Width,
-    model::Usage,
+    model::{Part, Usage},
 };
 
 /// Under this many, a share can be off by more than 10 points.
@@ -54,6 +54,10 @@ impl Row<'_> {
 
     fn hot(&self) -> Option<(Option<&str>, Option<&str>)> {
         self.summary.hottest(self.width()?)
+    }
+
+    fn flagged(&self) -> Option<f64> {
+        self.summary.counts.flagged().or(self.usage.state.dirty().map(|_| 0.0))
     }
 
     fn rests_on_few(&self) -> bool {
@@ -118,10 +122,11 @@ impl<'a> Report<'a> {
                     local_time(time_ms as f64 / 1e3, "%F %T %Z")
                 }
             };
+            let (start, end) = ranking.covered.unwrap_or((ranking.period.start, ranking.period.end));
             format!(
                 "{} to {}: {} intervals, {} records lost",
-                time(ranking.period.start, "the start"),
-                time(ranking.period.end, "the end"),
+                time(start, "the start"),
+                time(end, "the end"),
                 ranking.intervals,
                 ranking.lost
             )
@@ -134,7 +139,11 @@ impl<'a> Report<'a> {
                 "Nothing was recorded then. Without --since and --until it covers all that there is."
             );
         }
-        if self.now.by.contains(&Dimension::Function) {
+        if self.rows.is_empty() {
+            return writeln!(out, "No such code ran then.");
+        }
+        let has_hot = !self.now.by.contains(&Dimension::Function);
+        if !has_hot {
             writeln!(
                 out,
                 "Functions are kept by the hour, so every hour that the period touches counts in full."
@@ -148,7 +157,9 @@ impl<'a> Report<'a> {
         let titles: Vec<_> = self
             .dimensions()
             .map(|name| name.to_uppercase())
-            .chain(numbers.chain(["WIDE SINCE", "HOT WIDE FUNCTION"]).map(Into::into))
+            .chain(
+                numbers.chain(["WIDE SINCE", if has_hot { "HOT WIDE FUNCTION" } else { "" }]).map(Into::into),
+            )
             .collect();
         let to_right: Vec<_> =
             (0..titles.len()).map(|column| (self.now.by.len()..titles.len() - 2).contains(&column)).collect();
@@ -178,11 +189,7 @@ impl<'a> Report<'a> {
                 row.summary.hosts.len().to_string(),
             ]);
             cells.push(row.first_seen().map(|time| local_time(time, "%F %Hh")).unwrap_or_default());
-            cells.extend(
-                row.hot()
-                    .filter(|_| !self.now.by.contains(&Dimension::Function))
-                    .map(|(object, function)| location(object, function)),
-            );
+            cells.extend(row.hot().filter(|_| has_hot).map(|(object, function)| location(object, function)));
             cells
         };
         let shown = &self.rows[..self.rows.len().min(most)];
@@ -205,7 +212,7 @@ impl<'a> Report<'a> {
                 "few_samples": row.rests_on_few(),
                 "state": super::json::state(usage),
                 "license": super::json::license(usage),
-                "dirty_uppers": counts.flagged().or(usage.state.dirty().map(|_| 0.0)),
+                "dirty_uppers": row.flagged(),
                 "slowed": counts.slowed().map(|(time, _)| time),
                 "slowdown": counts.slowed().map(|(_, size)| size),
                 "hosts": hosts,
@@ -228,8 +235,19 @@ impl<'a> Report<'a> {
 
     pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut lines = csv::Writer::from_writer(Vec::new());
-        let tail =
-            ["ghz", "slowed", "slowdown", "hosts", "first_seen", "started", "hot_object", "hot_function"];
+        let tail = [
+            "ghz",
+            "slowed",
+            "slowdown",
+            "hosts",
+            "first_seen",
+            "started",
+            "hot_object",
+            "hot_function",
+            "ymm_dirty",
+            "zmm_dirty",
+            "dirty_uppers",
+        ];
         let titles =
             ["cpu_s", "samples", "few_samples"].into_iter().chain(Width::ALL.map(Width::name)).chain(tail);
         lines.write_record(self.dimensions().chain(titles.map(Into::into)))?;
@@ -257,6 +275,10 @@ impl<'a> Report<'a> {
                 name(hot.0),
                 name(hot.1),
             ]);
+            cells.extend(
+                [usage.state.share(Part::YmmDirty), usage.state.share(Part::ZmmDirty), row.flagged()]
+                    .map(decimal),
+            );
             lines.write_record(cells)?;
         }
         lines.flush()?;

@@ -78,7 +78,11 @@ pub fn write(out: &mut dyn Write, timing: &Timing, most: Option<usize>) -> io::R
     };
     let row = |part: &PartTimes| {
         let times = [part.min_s.map(|_| part.split.wall_s), part.min_s, part.p50_s, part.p99_s, part.max_s]
-            .map(|time| time.map_or("-".into(), duration));
+            .map(|time| {
+                time.map_or("-".into(), |time| {
+                    format!("{}{}", if part.rough { "~" } else { "" }, duration(time))
+                })
+            });
         [grouped(part.calls)]
             .into_iter()
             .chain(times)
@@ -97,6 +101,12 @@ pub fn write(out: &mut dyn Write, timing: &Timing, most: Option<usize>) -> io::R
     let rows: Vec<_> = parts.iter().filter(|part| part.calls > 0 || !part.is_incidental).map(row).collect();
     let uncalled = (parts.len() - rows.len()) as u64;
     table(out, "CALLS TOTAL MIN MEDIAN P99 MAX CPU% BLOCK% QUEUE% IRQ% PART", rows, most)?;
+    if parts.iter().any(|part| part.rough) {
+        writeln!(
+            out,
+            "~ marks rough times: the probes cost more than what is left. Time fewer parts, or larger ones."
+        )?;
+    }
     if timing.tree.iter().any(|node| !node.children.is_empty()) {
         let mut rows = Vec::new();
         tree_rows(&timing.tree, 0, &mut rows);

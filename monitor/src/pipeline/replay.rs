@@ -1,11 +1,11 @@
 //! History as a source of snapshots, which moves only when told to.
 
 use anyhow::{Context, Result};
-use std::sync::Arc;
+use std::{num::NonZeroUsize, sync::Arc};
 
 use super::{Command, Link, Pipeline};
 use crate::{
-    history::{DayFile, Period},
+    history::{Day, DayFile, Period},
     model::Snapshot,
 };
 
@@ -16,6 +16,8 @@ pub struct Timeline {
     files: Vec<DayFile>,
     /// The time, the file and the ID of each.
     intervals: Vec<(i64, usize, i64)>,
+    /// Empty for every process.
+    pids: Vec<u32>,
 }
 
 impl Timeline {
@@ -29,7 +31,19 @@ impl Timeline {
             }
         }
         intervals.first().context("nothing was recorded in that period")?;
-        Ok(Self { files, intervals })
+        Ok(Self { files, intervals, pids: Vec::new() })
+    }
+
+    /// Only these processes, if any are given, in the first `count` intervals.
+    pub fn select(mut self, pids: Vec<u32>, count: Option<NonZeroUsize>) -> Self {
+        self.intervals.truncate(count.map_or(usize::MAX, NonZeroUsize::get));
+        Self { pids, ..self }
+    }
+
+    fn read(&self, day: &Day, interval: i64) -> Result<Snapshot> {
+        let mut snapshot = day.snapshot(interval)?;
+        snapshot.processes.retain(|process| self.pids.is_empty() || self.pids.contains(&process.pid));
+        Ok(snapshot)
     }
 
     /// Gives every snapshot, until `each` fails.
@@ -39,10 +53,10 @@ impl Timeline {
         mut problem: impl FnMut(anyhow::Error),
     ) -> Result<()> {
         for of_file in self.intervals.chunk_by(|a, b| a.1 == b.1) {
-            let all = |day: &crate::history::Day| {
+            let all = |day: &Day| {
                 of_file
                     .iter()
-                    .map(|&(.., id)| day.snapshot(id).map(|snapshot| each(&snapshot)))
+                    .map(|&(.., id)| self.read(day, id).map(|snapshot| each(&snapshot)))
                     .find(|result| !matches!(result, Ok(Ok(()))))
                     .transpose()
             };
@@ -56,7 +70,7 @@ impl Timeline {
 
     fn snapshot(&self, at: usize) -> Result<Snapshot> {
         let (_, file, id) = self.intervals[at];
-        self.files[file].read(|day| Ok(Snapshot { trend: day.trend(id, TREND)?, ..day.snapshot(id)? }))
+        self.files[file].read(|day| Ok(Snapshot { trend: day.trend(id, TREND)?, ..self.read(day, id)? }))
     }
 
     /// Starts at the first interval, or else at the last.

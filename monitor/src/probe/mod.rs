@@ -12,7 +12,9 @@ pub use links::{Closer, MAX_SINGLE_PROBES, Probe, Prober};
 pub use safe::{Trap, trap_on};
 
 /// Fails, with the reason, for a process that cannot be probed.
-pub fn mappings_of(&Target { pid, .. }: &Target) -> Result<Vec<Mapping>> {
+pub fn mappings_of(target: &Target) -> Result<Vec<Mapping>> {
+    let pid = target.pid;
+    ensure!(target.is_running(), "process {pid} has exited");
     let mappings = Mapping::list(pid)
         .with_context(|| format!("cannot read the mappings of process {pid}: run with sudo"))?;
     ensure!(

@@ -2,7 +2,7 @@
 
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
-    io,
+    io::{self, Write},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -24,9 +24,17 @@ fn catch_signals(period: Option<Duration>) {
     let interval = libc::timeval { tv_sec: 0, tv_usec: period.unwrap_or_default().subsec_micros().into() };
     // SAFETY: the structs are plain, and the handler only sets a bit.
     unsafe {
-        for (signal, usual) in
-            [(libc::SIGALRM, libc::SIG_IGN), (libc::SIGINT, libc::SIG_DFL), (libc::SIGTERM, libc::SIG_DFL)]
-        {
+        for (signal, usual) in [
+            (libc::SIGALRM, libc::SIG_IGN),
+            (libc::SIGINT, libc::SIG_DFL),
+            (libc::SIGTERM, libc::SIG_DFL),
+            (libc::SIGHUP, libc::SIG_IGN),
+        ] {
+            // A hang-up must not cut the report short, and under nohup it means nothing.
+            if signal == libc::SIGHUP && libc::signal(signal, libc::SIG_IGN) == libc::SIG_IGN {
+                continue;
+            }
+
             let sa_sigaction = if period.is_some() { note_signal as *const () as usize } else { usual };
             libc::sigaction(
                 signal,
@@ -54,6 +62,8 @@ pub struct Ticker {
     /// The command that we started, until it has ended.
     pub command: Option<Pid>,
     deadline: Option<Instant>,
+    /// When to say that the command has outlived a request to end.
+    remind_at: Option<Instant>,
     pub was_interrupted: bool,
     pub has_timed_out: bool,
 }
@@ -64,6 +74,7 @@ impl Ticker {
         Self {
             command: command.and_then(Pid::from_raw),
             deadline: duration.map(|duration| Instant::now() + duration),
+            remind_at: None,
             was_interrupted: false,
             has_timed_out: false,
         }
@@ -97,11 +108,13 @@ impl Ticker {
     pub fn ticks(&mut self) -> bool {
         let signals = SIGNALS.swap(0, Relaxed);
         let send = |signal| self.command.into_iter().for_each(|pid| _ = kill_process(pid, signal));
-        for signal in
-            [Signal::INT, Signal::TERM].into_iter().filter(|signal| signals >> signal.as_raw() & 1 == 1)
+        for signal in [Signal::INT, Signal::TERM, Signal::HUP]
+            .into_iter()
+            .filter(|signal| signals >> signal.as_raw() & 1 == 1)
         {
             self.was_interrupted = true;
-            if signal == Signal::TERM || !shares_ctrl_c() {
+            self.remind_at = self.remind_at.or((signal != Signal::INT).then(|| Instant::now() + GRACE));
+            if signal != Signal::INT || !shares_ctrl_c() {
                 send(signal);
             }
         }
@@ -109,12 +122,24 @@ impl Ticker {
             send(if self.has_timed_out { Signal::KILL } else { Signal::TERM });
             (self.has_timed_out, self.deadline) = (true, Some(deadline + GRACE));
         }
+        if let Some(pid) = self.remind_at.take_if(|time| *time <= Instant::now()).and(self.command) {
+            let _ = writeln!(
+                io::stderr(),
+                "simdtop: waiting for process {}, which goes on after the signal",
+                pid.as_raw_nonzero()
+            );
+        }
         signals != 0
+    }
+
+    /// Gives the signals their usual effect, for the time that a report takes.
+    pub fn stop(&self) {
+        catch_signals(None);
     }
 }
 
 impl Drop for Ticker {
     fn drop(&mut self) {
-        catch_signals(None);
+        self.stop();
     }
 }

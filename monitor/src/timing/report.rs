@@ -73,6 +73,8 @@ pub struct PartTimes {
     pub p99_s: Option<f64>,
     pub max_s: Option<f64>,
     pub too_short: bool,
+    /// More was subtracted for its probes, and those of the parts within it, than is left.
+    pub rough: bool,
     pub histogram: Vec<Bucket>,
     pub slowest: Vec<SlowCall>,
     #[serde(skip)]
@@ -109,6 +111,16 @@ impl Tree<'_> {
         node.total
             .wall
             .saturating_sub(self.0.get(&key).into_iter().flatten().map(|(_, child)| child.total.wall).sum())
+    }
+
+    /// Each call has a probe at either end.
+    fn probes_within(&self, key: u64) -> u64 {
+        self.0
+            .get(&key)
+            .into_iter()
+            .flatten()
+            .map(|(key, child)| 2 * child.entered + self.probes_within(*key))
+            .sum()
     }
 
     fn under(&self, parent: u64) -> Vec<TreeNode> {
@@ -176,7 +188,13 @@ pub fn make(kernel: &Kernel, parts: &Parts, slowest: &[Vec<Call>]) -> Result<Tim
             time: boot + seconds(call.end_ns),
             split: call.times.into(),
         };
+        let probes: u64 = by_part[index]
+            .iter()
+            .map(|(key, node)| node.returned + 2 * node.recursive + tree.probes_within(*key))
+            .sum();
         PartTimes {
+            rough: probes as f64 * probe_cost_s[0].midpoint(probe_cost_s[1])
+                > seconds(sum(|node| node.total.wall)),
             function: part.name.clone(),
             object: part.object.clone(),
             calls: sum(|node| node.entered),

@@ -41,6 +41,8 @@ pub struct Tracer {
     /// Why some instructions went unseen.
     gaps: BTreeSet<String>,
     status: Option<u8>,
+    /// The command has ended, or is about to.
+    is_exiting: bool,
     /// We ended the run, so the program's status means nothing.
     pub(super) was_cut_short: bool,
     /// The process that was left stopped for a debugger.
@@ -68,6 +70,7 @@ impl Tracer {
             births: HashMap::default(),
             gaps: BTreeSet::new(),
             status: None,
+            is_exiting: false,
             was_cut_short: false,
             left_stopped: None,
             is_releasing: false,
@@ -86,6 +89,9 @@ impl Tracer {
     pub fn follow(&mut self, observer: &mut dyn Observer) -> Result<()> {
         self.follow_all(observer)?;
         self.was_cut_short |= self.ticker.has_timed_out;
+        if self.is_exiting {
+            self.wait_for_status();
+        }
         // Those that were kept for a thread which died before it could start.
         for space in std::mem::take(&mut self.spaces).into_values().filter(|_| self.settings.counts) {
             observer.ended(space.finish()?);
@@ -126,10 +132,15 @@ impl Tracer {
 
     /// The status to exit with. It waits for a command that was let go.
     pub fn finish(mut self) -> u8 {
+        self.wait_for_status();
+        self.status.filter(|_| !self.was_cut_short).unwrap_or(0)
+    }
+
+    fn wait_for_status(&mut self) {
         if self.status.is_none() && self.left_stopped.is_none() {
             self.status = self.ticker.wait_for_command().ok();
         }
-        self.status.filter(|_| !self.was_cut_short).unwrap_or(0)
+        self.ticker.stop();
     }
 
     fn release_soon(&mut self, why: &'static str) {
@@ -190,6 +201,7 @@ impl Tracer {
     }
 
     fn on_stop(&mut self, tracee: Tracee, stop: Stop, observer: &mut dyn Observer) -> Result<()> {
+        self.is_exiting |= tracee == self.root && matches!(stop, Stop::Exiting | Stop::Gone(_));
         match stop {
             Stop::Gone(status) => {
                 if tracee == self.root {

@@ -210,7 +210,14 @@ impl Armed {
             format!("{sites} sites are not covered, and only samples can find them: {why}")
         };
         let covered = format!("watching {} of {all} sites", all - uncovered.values().sum::<usize>());
-        uncovered.iter().map(reason).chain(self.problems.iter().cloned()).chain([covered]).collect()
+        let none = (all == 0).then(|| "no file that is mapped now holds such an instruction: only generated code or a later library could".into());
+        uncovered
+            .iter()
+            .map(reason)
+            .chain(self.problems.iter().cloned())
+            .chain(none)
+            .chain([covered])
+            .collect()
     }
 }
 

@@ -61,7 +61,13 @@ pub fn footer(scope: Scope, in_history: bool) -> Line<'static> {
         !in_history
             || !matches!(
                 binding.action,
-                Action::Pause | Action::Group | Action::Show(Page::Cpus | Page::Findings)
+                Action::Pause
+                    | Action::Group
+                    | Action::Trap
+                    | Action::Raw
+                    | Action::Syntax
+                    | Action::WideOnly
+                    | Action::Show(Page::Cpus | Page::Findings)
             )
     });
     Line::from_iter(

@@ -90,7 +90,10 @@ impl Table {
 
     pub fn draw(&mut self, frame: &mut Frame, area: Rect, snapshot: &Snapshot) {
         let rows = self.rows(snapshot);
-        let findings = findings::all(snapshot);
+        let mut findings = findings::all(snapshot);
+        findings.retain(|finding| {
+            self.filter.is_empty() || rows.iter().any(|row| row.process.pid == finding.pid)
+        });
         let mut notes: Vec<_> = findings
             .iter()
             .flat_map(|finding| overview::finding_lines(finding, area.width.into()))

@@ -56,7 +56,7 @@ fn a_separate_debug_file() -> Result<()> {
     let (_, profile) =
         spinner_after("-g", &format!("{split}; cc -g -O1 -mavx2 spin.c -o .debug/spin.debug"))?;
     function(&profile, "sub_").map(drop)?;
-    ensure!(function(&profile, "spin").is_err(), "another build's debug file was used");
+    ensure!(function(&profile, "ns::spin").is_err(), "another build's debug file was used");
     Ok(())
 }
 

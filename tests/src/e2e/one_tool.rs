@@ -1,11 +1,18 @@
 //! The flags that every command shares, and the order of the source's folders.
 
 use anyhow::{Result, ensure};
+use rustix::process::Signal;
 use simdtop_tests::*;
 
 use crate::history::recorder;
 
-tests![a_files_ending_chooses_the_format, wide_and_top_mean_the_same_everywhere, folders_depend_one_way];
+tests![
+    a_files_ending_chooses_the_format,
+    wide_and_top_mean_the_same_everywhere,
+    a_hang_up_still_gives_the_report,
+    a_stopped_reader_holds_up_nothing,
+    folders_depend_one_way
+];
 
 fn a_files_ending_chooses_the_format() -> Result<()> {
     let scratch = Scratch::new()?;
@@ -60,6 +67,15 @@ fn wide_and_top_mean_the_same_everywhere() -> Result<()> {
         }
     }
     scratch.shell("$simdtop report --dir history -w v512 --count 3").text()?;
+    let one =
+        scratch.shell(&format!("$simdtop replay --dir history --json -n 1 -p {}", narrow.pid())).json()?;
+    ensure!(
+        one["processes"].as_array().is_some_and(|all| all
+            .iter()
+            .map(|row| &row["pid"])
+            .eq([&narrow.pid().into()] as [&serde_json::Value; 1])),
+        "{one}"
+    );
     for command in [
         &format!("profile -n 1 --duration 0.3 {pids}"),
         "mix -n 1 true",
@@ -70,6 +86,36 @@ fn wide_and_top_mean_the_same_everywhere() -> Result<()> {
         ensure!(text.contains("more: see --top"), "{command}: {text}");
     }
     Ok(())
+}
+
+fn a_hang_up_still_gives_the_report() -> Result<()> {
+    for command in ["profile", "mix", "trap syscall", "time write"] {
+        let scratch = Scratch::new()?;
+        let mut running = scratch
+            .shell(&format!("exec $simdtop {command} -o report -- sh -c 'echo; exec sleep 60'"))
+            .start()?;
+        running.line()?;
+        running.signal(Signal::HUP)?;
+        let status = running.child.wait()?;
+        ensure!(
+            status.code() == Some(129) && std::fs::metadata(scratch.path("report"))?.len() > 0,
+            "{command}: {status}"
+        );
+    }
+    Ok(())
+}
+
+fn a_stopped_reader_holds_up_nothing() -> Result<()> {
+    let scratch = Scratch::new()?;
+    // Nobody reads the sites, which are far more than a pipe holds.
+    let mut running = scratch
+        .shell("exec $simdtop trap scalar --json -o - -- sh -c 'sleep 0.5; sleep 0.5; touch done'")
+        .start()?;
+    eventually("the command's end", || Ok(scratch.path("done").exists().then_some(())))?;
+    eventually("SIGTERM to end it", || {
+        running.signal(Signal::TERM).and_then(|()| Ok(running.child.try_wait()?))
+    })
+    .map(drop)
 }
 
 /// lib.rs declares the folders in groups, with a blank line between.

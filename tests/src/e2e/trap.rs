@@ -11,6 +11,7 @@ tests![
     an_older_cpu_is_posed_as,
     the_write_that_left_the_uppers_dirty_is_named,
     hostile_names_and_low_limits,
+    an_intrinsic_has_the_line_that_uses_it,
 ];
 
 pub fn strays() -> Result<Scratch> {
@@ -148,8 +149,16 @@ fn hostile_names_and_low_limits() -> Result<()> {
         ensure!(errors.contains("was not followed"), "{errors}");
     }
     ensure!(scratch.shell("ulimit -n 16; $simdtop time main -- true").fails_with(2)?.contains("open files"));
-    ensure!(
-        scratch.shell("$simdtop mix -o /dev/full true").fails_with(2)?.contains("cannot write /dev/full")
-    );
+    ensure!(scratch.shell("$simdtop mix -o /dev/full true").fails_with(2)?.contains("/dev/full: No space"));
+    Ok(())
+}
+
+fn an_intrinsic_has_the_line_that_uses_it() -> Result<()> {
+    need_avx2()?;
+    let scratch = Scratch::with(
+        r"printf '#include <immintrin.h>\nvolatile __m256i v;\nint main() {\nv = _mm256_sad_epu8(v, v);\n}' >own.c; cc -g -O2 -mavx2 own.c -o own",
+    )?;
+    let text = scratch.shell("$simdtop trap vpsadbw ./own 2>&1").text()?;
+    ensure!(text.contains("at own.c:4"), "{text}");
     Ok(())
 }

@@ -12,6 +12,8 @@ use crate::{
     model::{Chain, Label, Line, Profile, ProfiledFunction},
 };
 
+const FEW_SAMPLES: u64 = 100;
+
 /// How instructions are shown.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Look {
@@ -77,7 +79,14 @@ pub fn warnings(profile: &Profile) -> Vec<String> {
             class.name()
         )
     });
-    shared.into_iter().chain(misattributed).collect()
+    let is_coarse = !profile.sampling.is_time
+        && profile.sampling.rate_hz.is_some()
+        && (1..FEW_SAMPLES).contains(&profile.usage.samples);
+    let coarse = is_coarse.then(|| {
+        "These few samples stand for very different numbers of events: -c COUNT takes one for each COUNT."
+            .into()
+    });
+    shared.into_iter().chain(coarse).chain(misattributed).collect()
 }
 
 /// What a function contains, and anything amiss with it.

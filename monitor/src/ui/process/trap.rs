@@ -27,9 +27,13 @@ struct Report {
 /// The probes go when this is dropped.
 pub struct Trapping(Arc<Mutex<Report>>);
 
+fn class() -> &'static str {
+    if widest() >= Width::V512 { "v512+" } else { "v256+" }
+}
+
 impl Trapping {
     pub fn start(pid: u32, syntax: Syntax) -> Self {
-        let class = if widest() >= Width::V512 { "v512+" } else { "v256+" };
+        let class = class();
         let report = Arc::new(Mutex::new(Report {
             status: vec![format!("Setting probes for {class}…")],
             ..Report::default()
@@ -74,13 +78,12 @@ impl Trapping {
 
     pub fn items(&self, width: u16) -> Vec<Item> {
         let report = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let sites = String::from_utf8_lossy(&report.sites.concat()).into_owned();
+        let mut text = Vec::new();
+        _ = report.catches.write_summary(&mut text, class());
+        let sites =
+            String::from_utf8_lossy(&[&text[..], b"\n", &report.sites.concat()].concat()).into_owned();
         let status: Vec<_> = report.status.iter().flat_map(|line| wrap(line, width.into())).collect();
-        let lines = status
-            .iter()
-            .map(String::as_str)
-            .chain(sites.lines())
-            .chain(sites.is_empty().then_some("None has run yet."));
+        let lines = status.iter().map(String::as_str).chain(sites.lines());
         lines.map(|line| Item { line: Line::raw(printable(line).into_owned()), target: None }).collect()
     }
 }
