@@ -266,7 +266,7 @@ impl App {
         let heights = [Constraint::Length(header.len() as u16), Constraint::Fill(1), Constraint::Length(1)];
         let [top, body, bottom] = Layout::vertical(heights).areas(frame.area());
         frame.render_widget(Text::from(header), top);
-        frame.render_widget(self.footer(), bottom);
+        frame.render_widget(self.footer(bottom.width.into()), bottom);
         let (scope, width) = (self.scope(), body.width.into());
         match (&mut self.page, &mut self.process, snapshot.as_deref()) {
             (Some((Page::Help, cursor)), _, snapshot) => {
@@ -284,7 +284,7 @@ impl App {
         }
     }
 
-    fn footer(&mut self) -> Line<'static> {
+    fn footer(&mut self, width: usize) -> Line<'static> {
         if let Some((text, problem)) = &self.jump {
             return Line::from_iter([
                 Span::styled(format!("Jump to: {text}▏ "), TITLE),
@@ -308,10 +308,8 @@ impl App {
             narrowed.extend(self.table.view.least_width.map(|width| format!("[{} and up] ", width.phrase())));
             narrowed.extend(self.table.hide_kernel_threads.then(|| "[no kernel threads] ".to_owned()));
         }
-        Line::from_iter(
-            [Span::styled(narrowed.concat(), TITLE)]
-                .into_iter()
-                .chain(help::footer(self.scope(), self.in_history)),
-        )
+        let narrowed = Span::styled(narrowed.concat(), TITLE);
+        let hints = help::footer(self.scope(), self.in_history, width.saturating_sub(narrowed.width()));
+        Line::from_iter([narrowed].into_iter().chain(hints))
     }
 }

@@ -3,7 +3,7 @@
 use ratatui::text::{Line, Span};
 
 use super::{
-    keys::{self, Action, BINDINGS, Page, Scope},
+    keys::{self, Action, BINDINGS, Binding, Page, Scope},
     style::{SELECTED, TITLE},
 };
 use crate::{
@@ -55,7 +55,8 @@ pub fn lines(snapshot: Option<&Snapshot>, from: Scope, width: usize) -> Vec<Line
     lines
 }
 
-pub fn footer(scope: Scope, in_history: bool) -> Line<'static> {
+/// Where `room` is short, the hints before the last give way.
+pub fn footer(scope: Scope, in_history: bool, room: usize) -> Line<'static> {
     let of_history = BINDINGS.iter().filter(|binding| in_history && binding.scopes == [Scope::History]);
     let of_screen = keys::in_scope(scope).filter(|binding| {
         !in_history
@@ -70,20 +71,20 @@ pub fn footer(scope: Scope, in_history: bool) -> Line<'static> {
                     | Action::Show(Page::Cpus | Page::Findings)
             )
     });
-    Line::from_iter(
-        of_history
-            .chain(of_screen)
-            .filter(|binding| {
-                !binding.hint.is_empty()
-                    && (scope == Scope::Table
-                        || binding.scopes != [Scope::Everywhere]
-                        || matches!(binding.action, Action::Quit | Action::Show(Page::Help)))
-            })
-            .flat_map(|binding| {
-                [
-                    Span::styled(binding.key_names().next().unwrap_or_default(), SELECTED),
-                    format!(" {} ", binding.hint).into(),
-                ]
-            }),
-    )
+    let is_shown = |binding: &&Binding| {
+        let is_vital = matches!(binding.action, Action::Quit | Action::Show(Page::Help));
+        !binding.hint.is_empty()
+            && (scope == Scope::Table || binding.scopes != [Scope::Everywhere] || is_vital)
+    };
+    let hint = |binding: &Binding| {
+        [
+            Span::styled(binding.key_names().next().unwrap_or_default(), SELECTED),
+            format!(" {} ", binding.hint).into(),
+        ]
+    };
+    let mut hints: Vec<_> = of_history.chain(of_screen).filter(is_shown).map(hint).collect();
+    while hints.len() > 2 && hints.iter().flatten().map(Span::width).sum::<usize>() > room + 1 {
+        hints.remove(hints.len() - 2);
+    }
+    Line::from(hints.concat())
 }

@@ -123,6 +123,9 @@ impl Table {
                 self.following = self.moved.then(|| row.id.clone());
                 frame.render_widget(Line::styled(describe(row), FAINT), detail);
             }
+            None if self.filter.is_empty() && self.view.least_width.is_some() => {
+                frame.render_widget("No wide code was seen in this interval. w shows every row.", body)
+            }
             None if self.filter.is_empty() => {
                 frame.render_widget("No such process ran in this interval.", body)
             }
