@@ -27,7 +27,8 @@ pub fn on_sample(ctx: PerfEventContext) -> u32 {
     cpu.preemptible = u32::from(!current.is_real_time());
     // A task that is never switched out would otherwise be charged after its exec, to the wrong program.
     // An NMI can come after the switch program has moved on to the next task, and before the kernel has.
-    if cpu.watched != 0 && cpu.busy == 0 && cpu.task == current.address() {
+    // In user mode it cannot, and charging then makes up for a switch that was not seen.
+    if cpu.watched != 0 && cpu.busy == 0 && (cpu.task == current.address() || !is_kernel_mode(&ctx)) {
         account::charge(cpu, current, false, true);
     }
     let ring = rings::for_this_cpu();

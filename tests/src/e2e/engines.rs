@@ -65,10 +65,10 @@ fn prometheus_answers_the_rules_and_the_dashboard() -> Result<()> {
         api("rules")
             .map(|answer| answer["data"]["groups"][0]["rules"].as_array().cloned().unwrap_or_default())
     };
-    let is_pending = |rule: &Value| rule["name"] == "SimdtopHasStalled" && rule["health"] == "ok";
+    let is_pending = |rule: &Value| rule["name"] == "SimdtopIsDown" && rule["health"] == "ok";
     let rules =
         eventually("the rules", || Ok(Some(all_rules()?).filter(|rules| rules.iter().any(is_pending))))?;
-    ensure!(rules.len() == 5 && rules.iter().all(|rule| rule["health"] == "ok"), "{rules:?}");
+    ensure!(rules.len() == 6 && rules.iter().all(|rule| rule["health"] == "ok"), "{rules:?}");
     Ok(())
 }
 

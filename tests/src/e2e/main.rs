@@ -58,9 +58,12 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse(); // A shell starts a background job with SIGINT ignored, and the tests' programs would inherit that.
+    let arguments = Arguments::parse(); // A background job may start with these ignored, and the tests' programs would inherit that.
     // SAFETY: the default action involves no code of ours.
-    unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+    unsafe {
+        libc::signal(libc::SIGINT, libc::SIG_DFL);
+        libc::signal(libc::SIGHUP, libc::SIG_DFL);
+    }
     let mut suites = vec![
         widths::TESTS,
         identity::TESTS,

@@ -92,7 +92,7 @@ fn a_hang_up_still_gives_the_report() -> Result<()> {
     for command in ["profile", "mix", "trap syscall", "time write"] {
         let scratch = Scratch::new()?;
         let mut running = scratch
-            .shell(&format!("exec $simdtop {command} -o report -- sh -c 'echo; exec sleep 60'"))
+            .shell(&format!("exec $simdtop {command} -o report -- sh -c 'sleep 0.2; echo; exec sleep 60'"))
             .start()?;
         running.line()?;
         running.signal(Signal::HUP)?;
