@@ -39,7 +39,10 @@ pub enum Link {
     To(u64),
     /// Something from another file that tells what the CPU has.
     Cpu,
+    /// A function of another file that never returns.
+    Exit,
     Elsewhere,
+
     /// The way to a thread-local variable.
     ThreadLocal,
 }

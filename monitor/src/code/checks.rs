@@ -1,9 +1,10 @@
 //! Finds the functions that learn what the CPU has: from `cpuid`, from a function that does, or from a variable that one sets.
 
 use foldhash::HashSet;
+use iced_x86::{Instruction, Mnemonic};
 
 use super::{
-    binary::Binary,
+    binary::{Binary, Link},
     function::{Function, Use},
 };
 
@@ -25,7 +26,37 @@ pub enum Check {
     Itself,
 }
 
-pub fn find(binary: &Binary, all: &[Function], calls: &Calls) -> Vec<Check> {
+pub struct Checks {
+    by_function: Vec<Check>,
+    /// The variables that hold an answer, by their address in words of four bytes.
+    words: HashSet<u64>,
+}
+
+impl Checks {
+    pub fn of(&self, index: usize) -> Check {
+        self.by_function[index]
+    }
+
+    pub fn add_resolver(&mut self, index: usize) {
+        self.by_function[index] = Check::Itself;
+    }
+
+    pub fn any(&self) -> bool {
+        self.by_function.iter().any(|&check| check != Check::None)
+    }
+
+    /// `link` is what its operand refers to.
+    pub fn gives_answer(&self, instruction: &Instruction, link: Option<Link>) -> bool {
+        match link {
+            Some(Link::Cpu) => true,
+            Some(Link::To(address)) => self.words.contains(&(address / 4)),
+            Some(Link::ThreadLocal) => self.words.contains(&(instruction.ip_rel_memory_address() / 4)),
+            _ => matches!(instruction.mnemonic(), Mnemonic::Cpuid | Mnemonic::Xgetbv),
+        }
+    }
+}
+
+pub fn find(binary: &Binary, all: &[Function], calls: &Calls) -> Checks {
     let mut checks: Vec<_> =
         all.iter().map(|function| if function.asks_cpu { Check::Itself } else { Check::None }).collect();
     let mut words = HashSet::default();
@@ -66,5 +97,5 @@ pub fn find(binary: &Binary, all: &[Function], calls: &Calls) -> Vec<Check> {
             }
         }
     }
-    checks
+    Checks { by_function: checks, words }
 }

@@ -7,7 +7,7 @@ use super::{
     binary::{Binary, Link},
     walk::{Covered, Trust, walk},
 };
-use crate::isa::{Cpu, Features, Mode, Upper, Width, operand_width, skim, upper_effect};
+use crate::isa::{Cpu, Features, Mode, Upper, Width, jump_target, operand_width, skim, upper_effect};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Use {
@@ -34,6 +34,8 @@ pub struct Function {
     pub has_legacy_sse: bool,
     /// It has no conditional branch.
     pub is_straight: bool,
+    /// It has a return, or a jump that may lead to one.
+    pub(super) can_return: bool,
     /// It runs `cpuid`, or uses another file's knowledge of the CPU.
     pub asks_cpu: bool,
     /// Addresses outside it, sorted.
@@ -86,6 +88,7 @@ impl Function {
             asks_cpu: false,
             is_called: false,
             is_straight: true,
+            can_return: false,
             uses: Vec::new(),
         }
     }
@@ -137,6 +140,10 @@ impl Function {
         let calls = if *is_always { Use::AlwaysCalls } else { Use::Calls };
         *is_always &= matches!(flow, FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall);
         let mnemonic = instruction.mnemonic();
+
+        self.can_return |= matches!(flow, FlowControl::Return | FlowControl::IndirectBranch)
+            || jump_target(instruction).is_some_and(|target| !self.limits.contains(&target));
+
         let (mut target, mut kind) = if instruction.is_ip_rel_memory_operand() {
             let is_written = instruction.op0_kind() == OpKind::Memory
                 && !matches!(mnemonic, Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Bt | Mnemonic::Push);
@@ -173,7 +180,7 @@ impl Function {
         };
         match link {
             Some(Link::Cpu) => return self.asks_cpu = true,
-            Some(Link::Elsewhere) => return,
+            Some(Link::Exit | Link::Elsewhere) => return,
             // What is done with the variable is out of sight.
             Some(Link::ThreadLocal) => {
                 return self.uses.extend([(target, Use::Reads), (target, Use::Writes)]);

@@ -1,10 +1,13 @@
 //! A file's functions, its code against its data, and which code runs whatever the CPU.
 //! docs/scan.md gives the rules.
 
+mod answer;
 mod binary;
 mod checks;
+mod flow;
 mod function;
 mod functions;
+mod guards;
 mod names;
 mod needs;
 mod parse;

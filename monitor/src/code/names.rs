@@ -1,4 +1,4 @@
-//! What a symbol's name says about CPU dispatch.
+//! What a symbol's name says about CPU dispatch, and about returning.
 
 /// The lower-case words of a name, split at punctuation and before capitals.
 fn words(name: &[u8]) -> Vec<String> {
@@ -83,6 +83,12 @@ pub fn tells_of_the_cpu(name: &[u8]) -> bool {
     let asks = ["has", "have", "support", "check", "use", "enable"].iter().any(|part| name.contains(part));
     PARTS.iter().any(|part| name.contains(part))
         || asks && ["avx", "sse4", "ssse3", "sse3", "clmul", "aesni"].iter().any(|part| name.contains(part))
+}
+
+pub fn never_returns(name: &[u8]) -> bool {
+    const NAMES: &str = "exit _exit _Exit quick_exit pthread_exit abort err errx longjmp siglongjmp __longjmp_chk \
+        __assert_fail __stack_chk_fail __cxa_throw __cxa_rethrow _Unwind_Resume _ZSt9terminatev";
+    NAMES.split(' ').any(|each| each.as_bytes() == name)
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Tells code that runs on any CPU from code that a check of the CPU chooses.
 
+use foldhash::HashMap;
+
 use super::{
     binary::Binary,
     checks::Check,
@@ -25,9 +27,14 @@ pub enum Need {
     Required,
 }
 
+/// The need of ordinary features, and of explicit ones.
+type Both = (Need, Need);
+
 pub struct Needs {
-    /// For each function: before its first condition and after it, the need of ordinary and of explicit features.
-    by_function: Vec<[(Need, Need); 2]>,
+    /// For each function: before its first condition, and after it.
+    by_function: Vec<[Both; 2]>,
+    /// By function, the features that no check guards.
+    unguarded: HashMap<usize, Vec<(Features, Both)>>,
     /// The file can learn what the CPU has.
     pub can_check: bool,
     explicit: Features,
@@ -39,6 +46,7 @@ impl Needs {
     pub fn all(need: Need, functions: &Functions) -> Self {
         Self {
             by_function: vec![[(need, need); 2]; functions.list.len()],
+            unguarded: HashMap::default(),
             can_check: false,
             explicit: Features::NONE,
             granted: Features::NONE,
@@ -93,7 +101,7 @@ impl Needs {
         let of_function = |(index, (&way, function)): (usize, (&Way, &Function))| {
             // A compiler gives a function one instruction set, so only assembly checks for its own AVX code.
             let is_unguarded =
-                way >= Way::FromStart && is_avx(function) && reach.checks[index] != Check::Itself;
+                way >= Way::FromStart && is_avx(function) && reach.checks.of(index) != Check::Itself;
             [
                 both(way, function),
                 both(
@@ -104,7 +112,11 @@ impl Needs {
         };
         let explicit =
             Features::listed(EXPLICIT) | Features::listed(if can_check { CRYPTOGRAPHY } else { "" });
+        let of_unguarded = |(&index, sites): (&usize, &Vec<(Features, Way)>)| {
+            (index, sites.iter().map(|&(features, way)| (features, both(way, &all[index]))).collect())
+        };
         Self {
+            unguarded: reach.unguarded.iter().map(of_unguarded).collect(),
             by_function: reach.ways.iter().zip(all).enumerate().map(of_function).collect(),
             can_check,
             explicit,
@@ -116,20 +128,17 @@ impl Needs {
         Self { granted, ..self }
     }
 
-    /// A function's features, split by need.
+    /// A function's features, by need. Where one comes twice, the greater need holds.
     pub fn of(&self, index: usize, function: &Function) -> impl Iterator<Item = (Features, Need)> {
-        let [(first, first_explicit), (rest, rest_explicit)] = self.by_function[index];
-        let (always, later) = (function.always, function.features - function.always);
-        let ordinary = |features: Features| features - self.explicit;
-        [
-            (ordinary(always), first),
-            (always - ordinary(always), first_explicit),
-            (ordinary(later), rest),
-            (later - ordinary(later), rest_explicit),
-        ]
-        .into_iter()
-        .flat_map(|(features, need)| {
-            [(features - self.granted, need), (features & self.granted, need.min(Need::Dispatched))]
-        })
+        let [first, rest] = self.by_function[index];
+        [(function.always, first), (function.features - function.always, rest)]
+            .into_iter()
+            .chain(self.unguarded.get(&index).into_iter().flatten().copied())
+            .flat_map(|(features, (ordinary, explicit))| {
+                [(features - self.explicit, ordinary), (features & self.explicit, explicit)]
+            })
+            .flat_map(|(features, need)| {
+                [(features - self.granted, need), (features & self.granted, need.min(Need::Dispatched))]
+            })
     }
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use super::{
     binary::{Binary, Link, Root, Section},
-    names::tells_of_the_cpu,
+    names::{never_returns, tells_of_the_cpu},
 };
 use crate::{
     image::{GoTable, function_bounds, layout},
@@ -153,8 +153,11 @@ impl<'a> Binary<'a> {
     fn link_to(symbol: &object::Symbol, bases: &[u64], addend: i64) -> Link {
         let is_ifunc =
             matches!(symbol.flags(), SymbolFlags::Elf { st_info, .. } if st_info & 0xf == elf::STT_GNU_IFUNC);
+        let name = symbol.name_bytes().unwrap_or_default();
         match Self::address_of(symbol, bases) {
-            _ if tells_of_the_cpu(symbol.name_bytes().unwrap_or_default()) => Link::Cpu,
+            _ if tells_of_the_cpu(name) => Link::Cpu,
+            None if never_returns(name) => Link::Exit,
+
             Some(address) if !is_ifunc => Link::To(address.wrapping_add_signed(addend)),
             _ => Link::Elsewhere,
         }

@@ -1,14 +1,15 @@
 //! Finds the most direct way to each function.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, binary_heap::PeekMut};
 
 use super::{
     binary::{Binary, Root},
-    checks::{self, Calls, Check},
+    checks::{self, Calls, Check, Checks},
     function::{Function, Use},
     functions::Functions,
+    guards::{Guards, Site},
     names::is_for_an_isa,
 };
 use crate::isa::Features;
@@ -25,7 +26,7 @@ pub enum Way {
     Checked,
     /// Through a pointer in data, or a condition in code that was compiled for an older CPU.
     Chosen,
-    /// Through a check that seems to have nothing older to fall back on.
+    /// Through a check that seems to have nothing older to fall back on, or conditions that seem not to depend on one.
     Doubted,
     /// Through conditions, none of them known to be about the CPU.
     FromExport,
@@ -38,9 +39,11 @@ pub struct Reach<'a> {
     binary: &'a Binary<'a>,
     all: &'a [Function],
     calls: Calls,
-    pub checks: Vec<Check>,
+    pub checks: Checks,
     pub can_check: bool,
     pub ways: Vec<Way>,
+    /// By function, the features that no check guards, with the way to them.
+    pub unguarded: HashMap<usize, Vec<(Features, Way)>>,
 }
 
 /// In a program, whoever refers to a table of functions, such as a vtable, takes all their addresses.
@@ -86,7 +89,7 @@ impl<'a> Reach<'a> {
             .collect();
         let with_root =
             |wanted| roots.iter().filter(move |(_, root)| *root == wanted).map(|(index, _)| *index);
-        with_root(Root::Resolver).for_each(|index| checks[index] = Check::Itself);
+        with_root(Root::Resolver).for_each(|index| checks.add_resolver(index));
         if binary.is_program {
             add_tables(binary, functions, &mut calls);
         }
@@ -94,8 +97,9 @@ impl<'a> Reach<'a> {
             binary,
             all,
             calls,
-            can_check: checks.iter().any(|&check| check != Check::None),
+            can_check: checks.any(),
             checks,
+            unguarded: HashMap::default(),
             ways: vec![Way::None; all.len()],
         };
         let way_of = |root| match root {
@@ -104,13 +108,11 @@ impl<'a> Reach<'a> {
             Root::Pointer => Way::Chosen,
             Root::Variant | Root::Resolver => Way::Checked,
         };
-        reach.spread(
-            roots.iter().map(|&(index, root)| (way_of(root), index)).collect(),
-            with_root(Root::Main).collect(),
-        );
+        let mut starts = with_root(Root::Main).collect();
+        reach.spread(roots.iter().map(|&(index, root)| (way_of(root), index)).collect(), &mut starts);
         if binary.is_program {
             let is_plain_check = |index: &usize| {
-                reach.checks[*index] != Check::None
+                reach.checks.of(*index) != Check::None
                     && reach.ways[*index] >= Way::FromStart
                     && !all[*index].has_legacy_sse
             };
@@ -119,9 +121,63 @@ impl<'a> Reach<'a> {
             let of_checks = (0..all.len())
                 .filter(is_plain_check)
                 .filter_map(|index| Some((Way::Doubted, reach.fallback(index)?)));
-            reach.spread(of_resolvers.chain(of_checks).collect(), HashSet::default());
+            reach.spread(of_resolvers.chain(of_checks).collect(), &mut HashSet::default());
+            if reach.can_check {
+                starts.extend(with_root(Root::Start));
+                reach.pass_unrelated_checks(functions, starts);
+            }
         }
         reach
+    }
+
+    /// Whether each function uses a feature, or calls one that does.
+    fn leads_to_features(&self) -> Vec<bool> {
+        let mut callers = vec![Vec::new(); self.all.len()];
+        for (caller, calls) in self.calls.iter().enumerate() {
+            for &(callee, _) in calls.iter().filter(|(_, kind)| *kind <= Use::Calls) {
+                callers[callee as usize].push(caller);
+            }
+        }
+        let mut leads = vec![false; self.all.len()];
+        let mut pending: Vec<_> =
+            (0..self.all.len()).filter(|&index| !self.all[index].features.is_empty()).collect();
+        while let Some(index) = pending.pop() {
+            leads[index] = true;
+            pending.append(&mut callers[index]);
+        }
+        leads
+    }
+
+    /// So far any condition near a check counts as a guard. This looks at which of them depend on its answer.
+    fn pass_unrelated_checks(&mut self, functions: &Functions, starts: HashSet<usize>) {
+        let guards = Guards { binary: self.binary, functions, checks: &self.checks };
+        let leads = self.leads_to_features();
+        let mut pending: BinaryHeap<_> =
+            starts.into_iter().map(|index| (Way::AlwaysFromStart, true, index)).collect();
+
+        let mut is_done = vec![false; self.all.len()];
+
+        while let Some(&(way, is_untold, _)) = pending.peek() {
+            let mut wave = Vec::new();
+            while let Some(next) = pending.peek_mut().filter(|next| (next.0, next.1) == (way, is_untold)) {
+                let (.., index) = PeekMut::pop(next);
+                wave.extend((!std::mem::replace(&mut is_done[index], true)).then_some(index));
+            }
+            let sites: Vec<_> =
+                wave.par_iter().map(|&index| guards.unguarded(index, !is_untold, &leads)).collect();
+            for (index, sites) in wave.into_iter().zip(sites) {
+                self.ways[index] = self.ways[index].max(way);
+                for found in sites.into_iter().flatten() {
+                    let onward = if found.is_unavoidable { way } else { Way::Doubted };
+                    match found.site {
+                        Site::Calls(callee) => pending.push((onward, !found.is_told, callee)),
+                        Site::Uses(features) => {
+                            self.unguarded.entry(index).or_default().push((features, onward))
+                        }
+                    }
+                }
+            }
+        }
     }
 
     /// Of the functions that a check chooses among, the one that needs least, if even that is AVX code.
@@ -131,7 +187,7 @@ impl<'a> Reach<'a> {
             .filter(|(_, kind)| *kind != Use::AlwaysCalls)
             .map(|(callee, _)| *callee as usize);
         let is_choice = |&callee: &usize| {
-            self.checks[callee] == Check::None && !self.binary.is_stub(self.all[callee].start())
+            self.checks.of(callee) == Check::None && !self.binary.is_stub(self.all[callee].start())
         };
         let mut choices: Vec<_> = choices.filter(is_choice).collect();
         choices.dedup();
@@ -147,7 +203,7 @@ impl<'a> Reach<'a> {
     /// The way to the part of a function that lies behind its conditions.
     pub fn behind_condition(&self, way: Way, index: usize) -> Way {
         match way {
-            _ if self.checks[index] != Check::None => way.min(Way::Checked),
+            _ if self.checks.of(index) != Check::None => way.min(Way::Checked),
             _ if self.all[index].has_legacy_sse && self.can_check => way.min(Way::Chosen),
             Way::AlwaysFromStart => Way::FromStart,
             Way::AlwaysFromExport => Way::FromExport,
@@ -155,7 +211,7 @@ impl<'a> Reach<'a> {
         }
     }
 
-    fn spread(&mut self, mut pending: BinaryHeap<(Way, usize)>, mut mains: HashSet<usize>) {
+    fn spread(&mut self, mut pending: BinaryHeap<(Way, usize)>, mains: &mut HashSet<usize>) {
         while let Some((way, index)) = pending.pop() {
             if way <= self.ways[index] {
                 continue;

@@ -27,7 +27,7 @@ pub use text::{Printer, Syntax, mnemonic_name};
 pub use width::{Width, Work, block_work, instruction_work, operand_width};
 #[cfg(test)]
 pub(crate) use window::tests::hex;
-pub use window::{Mode, REACH, Window, ends_block, jump_target, stops};
+pub use window::{Mode, REACH, Window, ends_block, is_call, jump_target, stops};
 
 /// Up to eight bytes as a number, as x86 stores one.
 pub fn little_endian(bytes: &[u8]) -> u64 {

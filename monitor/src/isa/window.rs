@@ -130,6 +130,10 @@ pub fn ends_block(instruction: &Instruction) -> bool {
     instruction.flow_control() != FlowControl::Next
 }
 
+pub fn is_call(instruction: &Instruction) -> bool {
+    instruction.is_call_near() || instruction.is_call_near_indirect()
+}
+
 /// Execution cannot fall past this instruction.
 pub fn stops(instruction: &Instruction) -> bool {
     use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};

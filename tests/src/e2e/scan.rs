@@ -8,6 +8,7 @@ tests![
     a_v3_build_fails_with_its_first_sites,
     checked_and_cloned_code_is_dispatched,
     a_check_does_not_excuse_a_v3_build,
+    a_check_guards_only_what_depends_on_it,
     tables_are_not_code_and_hints_need_nothing,
     a_library_and_a_note_decide_too,
     targets_come_from_names_and_saved_files,
@@ -193,5 +194,26 @@ fn a_check_does_not_excuse_a_v3_build() -> Result<()> {
         scan(&scratch, "-t v2 --no-libraries virtual cloned")?.iter().all(|file| file["verdict"] == "fails")
     );
     ensure!(scratch.shell("$simdtop scan -t v2 sum.o").fails_with(2)?.contains("LTO"));
+    Ok(())
+}
+
+fn a_check_guards_only_what_depends_on_it() -> Result<()> {
+    let scratch = Scratch::with(
+        "cc -O3 -mavx2 -Dmain=unused -c $programs/sum.c; mkdir built
+         for case in 1 2 3 4 5 6 7 8 9; do for how in -O0 -O2 '-O2 -static'; do
+             cc $how -s -DCASE=$case $programs/checks.c sum.o -o \"built/$case$how\"
+         done; done",
+    )?;
+    let files = scan(&scratch, "-t v2 --no-libraries built")?;
+    ensure!(files.len() == 27);
+    for file in files {
+        let path = file["path"].as_str().context("no path")?;
+        let expected = match path.trim_start_matches("built/").as_bytes()[0] {
+            b'6' | b'7' => "fails",
+            b'8' | b'9' => "unsure",
+            _ => "runs",
+        };
+        ensure!(file["verdict"] == expected, "{path}: {}", file["verdict"]);
+    }
     Ok(())
 }

@@ -1,0 +1,148 @@
+//! Follows the answer of a CPU check through one function's registers and memory, to the branches that depend on it.
+
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
+
+use super::flow::{Facts, Flow};
+use crate::isa::is_call;
+
+// The places that can hold the answer. Below these are the general registers, by number.
+const FLAGS: Facts = 1 << 16;
+const OTHER_REGISTERS: Facts = 1 << 17;
+const MEMORY: Facts = 1 << 18;
+/// Slots of the stack share this bit and those above it.
+const FIRST_SLOT: u64 = 64;
+/// rdi, rsi, rdx, rcx, r8 and r9.
+const ARGUMENTS: Facts = 0b11_1100_0110;
+/// rax and rdx.
+const RESULTS: Facts = 0b101;
+const CALLER_SAVED: Facts = ARGUMENTS | RESULTS | 0b11 << 10 | FLAGS | OTHER_REGISTERS;
+
+/// Each round finds the values that were chosen by the last round's branches.
+const MAX_ROUNDS: usize = 8;
+
+/// What the file knows of an instruction.
+#[derive(Clone, Copy)]
+pub struct Role {
+    pub gives_answer: bool,
+    /// It calls a function of this file. Another file's, such as `printf`, is taken not to keep what it is given.
+    pub calls_own: bool,
+}
+
+/// For each instruction.
+pub struct Answer {
+    holders: Vec<Facts>,
+    /// It is a branch that depends on the answer.
+    pub decides: Vec<bool>,
+}
+
+impl Answer {
+    /// `is_told`: the function's caller may have given it the answer.
+    pub fn follow(
+        instructions: &[Instruction],
+        flow: &Flow,
+        is_told: bool,
+        role: impl Fn(&Instruction) -> Role,
+    ) -> Option<Self> {
+        let (mut factory, bases) = (InstructionInfoFactory::new(), private_bases(instructions));
+        let effects: Vec<_> =
+            instructions.iter().map(|each| Effect::of(each, role(each), bases, &mut factory)).collect();
+        let start = if is_told { ARGUMENTS | MEMORY } else { 0 };
+        // What runs on one side alone of such a branch writes the answer too, as in `if (has_avx2) level = 2`.
+        let mut is_chosen = vec![false; effects.len()];
+        for _ in 0..MAX_ROUNDS {
+            let holders = flow.forward(start, |at, holders, _| effects[at].apply(holders, is_chosen[at]))?;
+            let decides: Vec<_> = (0..effects.len())
+                .map(|at| flow.is_branch(at) && holders[at] & effects[at].reads != 0)
+                .collect();
+            let mut changed = false;
+            for (is_chosen, is_one_sided) in is_chosen.iter_mut().zip(flow.one_sided(&decides)?) {
+                changed |= is_one_sided && !*is_chosen;
+                *is_chosen |= is_one_sided;
+            }
+            if !changed {
+                return Some(Self { holders, decides });
+            }
+        }
+        None
+    }
+
+    /// Whether a function that is called there may get the answer.
+    pub fn is_passed_at(&self, index: usize) -> bool {
+        self.holders[index] & (ARGUMENTS | MEMORY) != 0
+    }
+}
+
+/// The registers that point to stack slots which nothing else can reach.
+fn private_bases(instructions: &[Instruction]) -> &'static [Register] {
+    let copy = |each: &Instruction| match each.mnemonic() {
+        Mnemonic::Lea => Some((each.op0_register(), each.memory_base())),
+        Mnemonic::Mov => Some((each.op0_register(), each.op1_register())),
+        _ => None,
+    };
+    let copies = || instructions.iter().filter_map(copy);
+    let has_frame =
+        instructions.iter().take(4).any(|each| copy(each) == Some((Register::RBP, Register::RSP)));
+    let bases: &[_] = if has_frame { &[Register::RSP, Register::RBP] } else { &[Register::RSP] };
+    if copies().any(|(to, from)| bases.contains(&from) && !bases.contains(&to)) { &[] } else { bases }
+}
+
+/// What one instruction does with the answer.
+#[derive(Default)]
+struct Effect {
+    reads: Facts,
+    writes: Facts,
+    /// Places that lose what they held.
+    clears: Facts,
+    gives_answer: bool,
+}
+
+impl Effect {
+    fn of(
+        instruction: &Instruction,
+        Role { gives_answer, calls_own }: Role,
+        bases: &[Register],
+        factory: &mut InstructionInfoFactory,
+    ) -> Self {
+        if is_call(instruction) {
+            let memory = if calls_own || gives_answer { MEMORY } else { 0 };
+            return Self {
+                reads: ARGUMENTS | memory,
+                writes: RESULTS | memory,
+                clears: CALLER_SAVED,
+                gives_answer,
+            };
+        }
+        let (mut effect, info) = (Self { gives_answer, ..Self::default() }, factory.info(instruction));
+        for used in info.used_registers() {
+            let register = used.register();
+            match register.full_register() {
+                full if full == Register::RSP || full.is_segment_register() => {}
+                full if full.is_gpr() => effect.note(1 << full.number(), used.access(), register.size() >= 4),
+                _ => effect.note(OTHER_REGISTERS, used.access(), false),
+            }
+        }
+        for used in info.used_memory().iter().filter(|_| !instruction.is_stack_instruction()) {
+            let is_slot = bases.contains(&used.base()) && used.index() == Register::None;
+            let slot = 1 << (FIRST_SLOT + used.displacement() / 4 % 64);
+            effect.note(if is_slot { slot } else { MEMORY }, used.access(), false);
+        }
+        if instruction.rflags_read() != 0 {
+            effect.note(FLAGS, OpAccess::Read, true);
+        }
+        if instruction.rflags_modified() != 0 {
+            effect.note(FLAGS, OpAccess::Write, true);
+        }
+        effect
+    }
+
+    fn note(&mut self, place: Facts, access: OpAccess, is_whole: bool) {
+        self.reads |= if matches!(access, OpAccess::Write | OpAccess::CondWrite) { 0 } else { place };
+        self.writes |= if matches!(access, OpAccess::Read | OpAccess::CondRead) { 0 } else { place };
+        self.clears |= if access == OpAccess::Write && is_whole { place } else { 0 };
+    }
+
+    fn apply(&self, holders: Facts, is_chosen: bool) -> Facts {
+        let carries = self.gives_answer || is_chosen || holders & self.reads != 0;
+        holders & !self.clears | if carries { self.writes } else { 0 }
+    }
+}

@@ -1,0 +1,104 @@
+//! Carries sets of facts along the paths through one function.
+
+use iced_x86::{FlowControl, Instruction};
+use smallvec::SmallVec;
+
+use crate::isa::{jump_target, stops};
+
+/// A set of facts, a bit for each.
+pub type Facts = u128;
+
+/// Compilers' code settles in a few. The limit keeps the time in proportion to the size of any code.
+const MAX_SWEEPS: usize = 32;
+
+/// For each instruction, the ones that can follow it. `None` leaves the function.
+pub struct Flow(Vec<SmallVec<[Option<usize>; 2]>>);
+
+impl Flow {
+    pub fn of(instructions: &[Instruction], never_returns: impl Fn(&Instruction) -> bool) -> Self {
+        let index_of = |address| instructions.binary_search_by_key(&address, Instruction::ip).ok();
+        let onward = |instruction: &Instruction| match instruction.flow_control() {
+            FlowControl::ConditionalBranch => {
+                [index_of(instruction.next_ip()), jump_target(instruction).and_then(index_of)].into()
+            }
+            _ if stops(instruction) || never_returns(instruction) => {
+                smallvec::smallvec![jump_target(instruction).and_then(index_of)]
+            }
+            _ => smallvec::smallvec![index_of(instruction.next_ip())],
+        };
+        Self(instructions.iter().map(onward).collect())
+    }
+
+    pub fn is_branch(&self, index: usize) -> bool {
+        self.0[index].len() > 1
+    }
+
+    /// What holds before each instruction on some path from the start.
+    /// `step` gets an instruction, what holds before it, and the side of it that is taken.
+    pub fn forward(&self, start: Facts, step: impl Fn(usize, Facts, usize) -> Facts) -> Option<Vec<Facts>> {
+        let mut before = vec![None; self.0.len()];
+        *before.first_mut()? = Some(start);
+        settle(|| {
+            let mut changed = false;
+            for (index, onward) in self.0.iter().enumerate() {
+                let Some(facts) = before[index] else { continue };
+                for (side, next) in
+                    onward.iter().enumerate().filter_map(|(side, next)| Some((side, (*next)?)))
+                {
+                    let merged = Some(before[next].unwrap_or(0) | step(index, facts, side));
+                    changed |= std::mem::replace(&mut before[next], merged) != merged && next <= index;
+                }
+            }
+            changed
+        })?;
+        Some(before.into_iter().map(|facts| facts.unwrap_or(0)).collect())
+    }
+
+    /// Whether only one side of some of these branches leads to each instruction.
+    pub fn one_sided(&self, is_chosen: &[bool]) -> Option<impl Iterator<Item = bool> + use<>> {
+        let branches: Vec<_> = (0..is_chosen.len()).filter(|&index| is_chosen[index]).collect();
+        // Each half of the facts stands for one side. Past 64, branches share bits.
+        let bit = |branch: usize, side: usize| 1 << (branch % 64 + 64 * side);
+        let sides = self.forward(0, |index, sides, side| match branches.binary_search(&index) {
+            Ok(branch) => sides & !bit(branch, 1 - side) | bit(branch, side),
+            Err(_) => sides,
+        })?;
+        Some(sides.into_iter().map(|sides| sides as u64 != (sides >> 64) as u64))
+    }
+
+    /// Which of the instructions' `own` facts lie ahead of each: on some path, but on both sides of a branch that
+    /// `needs_both`. `endless` is what counts as ahead of a loop that is never left.
+    pub fn ahead(
+        &self,
+        own: impl Fn(usize) -> Facts,
+        needs_both: impl Fn(usize) -> bool,
+        endless: Facts,
+    ) -> Option<Vec<Facts>> {
+        let mut ahead = vec![endless; self.0.len()];
+        settle(|| {
+            let mut changed = false;
+            for (index, onward) in self.0.iter().enumerate().rev() {
+                let sides = onward.iter().map(|next| next.map_or(0, |next| ahead[next]));
+                let later = sides.reduce(|a, b| if needs_both(index) { a & b } else { a | b });
+                let facts = own(index) | later.unwrap_or(0);
+                changed |= std::mem::replace(&mut ahead[index], facts) != facts;
+            }
+            changed
+        })?;
+        Some(ahead)
+    }
+
+    /// The `own` facts that every run passes, whether it leaves the function or stays in a loop for ever.
+    pub fn unavoidable(&self, own: impl Fn(usize) -> Facts) -> Option<Facts> {
+        let can_leave = self.ahead(|index| self.0[index].contains(&None).into(), |_| false, 0)?;
+        let onward = |(index, onward): (usize, &SmallVec<_>)| {
+            let is_stuck = can_leave[index] == 0;
+            onward.iter().map(|next: &Option<usize>| next.filter(|&next| !is_stuck || next > index)).collect()
+        };
+        Self(self.0.iter().enumerate().map(onward).collect()).ahead(own, |_| true, !0)?.first().copied()
+    }
+}
+
+fn settle(mut sweep: impl FnMut() -> bool) -> Option<()> {
+    (0..MAX_SWEEPS).any(|_| !sweep()).then_some(())
+}

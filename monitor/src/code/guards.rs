@@ -1,0 +1,123 @@
+//! Finds what a function runs whatever a CPU check answers.
+
+use iced_x86::{FlowControl, Instruction, OpKind};
+
+use super::{
+    answer::{Answer, Role},
+    binary::{Binary, Link},
+    checks::{Check, Checks},
+    flow::{Facts, Flow},
+    function::Function,
+    functions::Functions,
+};
+use crate::isa::{Cpu, Features, is_call};
+
+/// Of one function. The limit keeps the time in proportion to its size.
+const MAX_SITES: usize = 16 * Facts::BITS as usize;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Site {
+    Calls(usize),
+    Uses(Features),
+}
+
+/// A site that no check seems to guard.
+pub struct Unguarded {
+    pub site: Site,
+    /// No other condition guards it either.
+    pub is_unavoidable: bool,
+    /// The callee may get the answer.
+    pub is_told: bool,
+}
+
+pub struct Guards<'a> {
+    pub binary: &'a Binary<'a>,
+    pub functions: &'a Functions,
+    pub checks: &'a Checks,
+}
+
+impl Guards<'_> {
+    /// Of its callees, only those that `matter` are sites. `None` where the function is too tangled to tell.
+    pub fn unguarded(&self, index: usize, is_told: bool, matter: &[bool]) -> Option<Vec<Unguarded>> {
+        let instructions = self.functions.list[index].instructions(self.binary);
+        let flow = Flow::of(&instructions, |instruction| self.never_returns(instruction));
+        let answer = Answer::follow(&instructions, &flow, is_told, |instruction| self.role(instruction))?;
+
+        let baseline = Cpu::level(1).features;
+        let site = |instruction: &Instruction| match self.callee(instruction) {
+            Some(callee) => (callee != index && matter[callee]).then_some(Site::Calls(callee)),
+            None => {
+                Some(Features::to_run(instruction) - baseline).filter(|new| !new.is_empty()).map(Site::Uses)
+            }
+        };
+        let sites: Vec<_> = instructions.iter().map(site).collect();
+        let mut distinct: Vec<_> = sites.iter().flatten().copied().collect();
+        distinct.sort_unstable();
+        distinct.dedup();
+        distinct.truncate(MAX_SITES);
+
+        let mut found = Vec::new();
+        for group in distinct.chunks(Facts::BITS as usize) {
+            let bit = |site: &Option<Site>| site.and_then(|site| group.binary_search(&site).ok());
+            let own: Vec<Facts> = sites.iter().map(|site| bit(site).map_or(0, |bit| 1 << bit)).collect();
+            let told =
+                (0..own.len()).filter(|&at| answer.is_passed_at(at)).fold(0, |told, at| told | own[at]);
+            // A conditional jump to another function guards that function.
+            let free =
+                flow.ahead(|at| if answer.decides[at] { 0 } else { own[at] }, |at| answer.decides[at], 0)?[0];
+            let unavoidable = flow.unavoidable(|at| if flow.is_branch(at) { 0 } else { own[at] })?;
+            let sites = group.iter().enumerate().filter(|(bit, _)| (free | unavoidable) >> bit & 1 == 1);
+            found.extend(sites.map(|(bit, &site)| Unguarded {
+                site,
+                is_unavoidable: unavoidable >> bit & 1 == 1,
+                is_told: told >> bit & 1 == 1,
+            }));
+        }
+        Some(found)
+    }
+
+    /// What its operand refers to.
+    fn link(&self, instruction: &Instruction) -> Option<Link> {
+        if instruction.is_ip_rel_memory_operand() {
+            let place = instruction.ip_rel_memory_address();
+            return Some(self.binary.links.get(&place).copied().unwrap_or(Link::To(place)));
+        }
+        let is_address = matches!(instruction.op1_kind(), OpKind::Immediate32 | OpKind::Immediate32to64);
+        (self.binary.is_fixed && is_address).then(|| Link::To(instruction.immediate(1)))
+    }
+
+    fn callee(&self, instruction: &Instruction) -> Option<usize> {
+        let target = match self.link(instruction) {
+            _ if instruction.flow_control() == FlowControl::Next => return None,
+            Some(Link::To(target)) => target,
+            _ => instruction.near_branch_target(),
+        };
+        self.functions.holding(target)
+    }
+
+    fn is_stub(&self, function: &Function) -> bool {
+        self.binary.is_stub(function.start())
+    }
+
+    fn never_returns(&self, instruction: &Instruction) -> bool {
+        let exits = |instruction: &Instruction| {
+            instruction.flow_control() != FlowControl::Next
+                && matches!(self.link(instruction), Some(Link::Exit))
+        };
+        let callee = self.callee(instruction).filter(|_| is_call(instruction));
+        exits(instruction)
+            || callee.map(|callee| &self.functions.list[callee]).is_some_and(|callee| {
+                !callee.can_return
+                    || self.is_stub(callee) && callee.instructions(self.binary).iter().any(exits)
+            })
+    }
+
+    fn role(&self, instruction: &Instruction) -> Role {
+        let callee = self.callee(instruction).filter(|_| is_call(instruction));
+        Role {
+            gives_answer: self.checks.gives_answer(instruction, self.link(instruction))
+                || callee.is_some_and(|callee| self.checks.of(callee) != Check::None),
+            calls_own: callee.is_some_and(|callee| !self.is_stub(&self.functions.list[callee])),
+        }
+    }
+}
