@@ -8,6 +8,7 @@ mod generate;
 mod interrupt;
 mod mix;
 mod past;
+mod pid_list;
 mod presentation;
 mod profile;
 mod record;
@@ -23,7 +24,7 @@ mod trap;
 mod values;
 mod watch;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use std::{io, process::ExitCode};
 
 /// Shows which processes run wide vectors (AVX2, AVX-512, AMX), and where.
@@ -80,7 +81,10 @@ enum Command {
 
 pub fn main() -> ExitCode {
     env_logger::Builder::from_env(env_logger::Env::new().filter_or("SIMDTOP_LOG", "off")).init();
-    let cli = Cli::parse();
+    let words: Vec<_> = std::env::args_os().collect();
+    let cli = pid_list::matches(Cli::command, &words)
+        .and_then(|matches| Cli::from_arg_matches(&matches).ok())
+        .unwrap_or_else(Cli::parse);
     let result = match cli.command {
         None => top::run(cli.top),
         Some(Command::Profile(arguments)) => profile::run(arguments),

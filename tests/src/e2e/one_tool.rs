@@ -9,6 +9,7 @@ use crate::history::recorder;
 tests![
     a_files_ending_chooses_the_format,
     wide_and_top_mean_the_same_everywhere,
+    a_list_of_pids_needs_no_quotes,
     a_hang_up_still_gives_the_report,
     a_stopped_reader_holds_up_nothing,
     folders_depend_one_way
@@ -85,6 +86,21 @@ fn wide_and_top_mean_the_same_everywhere() -> Result<()> {
         let text = scratch.shell(&format!("$simdtop {command} 2>&1")).text()?;
         ensure!(text.contains("more: see --top"), "{command}: {text}");
     }
+    Ok(())
+}
+
+fn a_list_of_pids_needs_no_quotes() -> Result<()> {
+    let targets = [
+        workload("mix --seconds 60 scalar_multiply").start()?,
+        workload("mix --seconds 60 scalar_float").start()?,
+    ];
+    let pids = format!("{} {}", targets[0].pid(), targets[1].pid());
+    for (command, list) in [("-n 1 -d 0.3", "processes"), ("profile --duration 0.3", "threads")] {
+        let report = simdtop(&format!("{command} -p {pids} --json")).json()?;
+        ensure!(report[list].as_array().map(Vec::len) == Some(2), "{command}: {report}");
+    }
+    // The same words after a command are that command's.
+    ensure!(simdtop("profile -o /dev/null echo -p 1 2").text()? == "-p 1 2\n");
     Ok(())
 }
 
