@@ -54,10 +54,13 @@ fn widths_and_cpu_time() -> Result<()> {
     let truth = target.report()?;
     let lines = watch.finish()?;
     // An emulated interrupt is slow, so much more of the time is the kernel's than on real hardware.
-    for (name, width, other) in [("v256_divide", "v256", "scalar"), ("scalar_multiply", "scalar", "v256")] {
+    // So is a system call, and each thread reads its clock from scalar code every millisecond.
+    for (name, width, other, most) in
+        [("v256_divide", "v256", "scalar", 0.08), ("scalar_multiply", "scalar", "v256", 0.01)]
+    {
         let threads = Total::processes(&lines).flat_map(|row| row["threads"].as_array()).flatten();
         let thread = Total::of(threads.filter(|thread| thread["name"] == name));
-        ensure!(thread.share(width) > 0.85 && thread.share(other) < 0.03, "{name}: {thread:?}");
+        ensure!(thread.share(width) > 0.85 && thread.share(other) < most, "{name}: {thread:?}");
     }
     let total = Total::of_pid(&lines, target.pid());
     ensure!(total.hot.iter().any(|hot| hot["function"] == "v256_divide"), "{total:?}");
