@@ -71,12 +71,22 @@ pub fn added_by<W>(
 }
 
 pub fn target_slowdown(results: &mut Results) -> Result<()> {
-    let ours = added_by(5, || OnScreen::start(&mut simdtop("")), interrupted_percent)?;
-    results.at_most("time that a busy loop loses at 499 Hz", ours, 0.5, "%");
-    results.note("  perf top", added_by(5, perf_top, interrupted_percent)?, "%");
     // The filter drops each sample at once, which leaves the timer interrupt alone.
     let timer = || command("perf", "record -q -a -F 499 -e cpu-clock:k -o /dev/null").start();
-    results.note("  the timer interrupt alone", added_by(5, timer, interrupted_percent)?, "%");
+    // The cost of an interrupt drifts with the host's load, so the three take turns.
+    let round = |_| {
+        Ok([
+            added_by(1, || OnScreen::start(&mut simdtop("")), interrupted_percent)?,
+            added_by(1, perf_top, interrupted_percent)?,
+            added_by(1, timer, interrupted_percent)?,
+        ])
+    };
+    let rounds = (0..15).map(round).collect::<Result<Vec<_>>>()?;
+    let [ours, perf, floor] =
+        [0, 1, 2].map(|index| median(rounds.iter().map(|round| round[index]).collect()));
+    results.at_most("time that a busy loop loses at 499 Hz", ours, 0.5, "%");
+    results.note("  perf top", perf, "%");
+    results.note("  the timer interrupt alone", floor, "%");
     Ok(())
 }
 
