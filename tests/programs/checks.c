@@ -5,6 +5,9 @@
 
 void scale(float *values, int count, float factor);
 
+#ifndef CASE
+#define CASE 1
+#endif
 #define HAS(feature) __builtin_cpu_supports(feature)
 #define APART __attribute__((noinline, unused)) static
 
