@@ -66,7 +66,10 @@ pub struct Capture {
     _nudger: Option<Nudger>,
     seats: Vec<Seat>,
     samplers: BTreeMap<u32, Sampler>,
+    /// Some CPU is sampled by the timer, whatever the plan says.
+    uses_timer: bool,
     side_band: SideBand,
+
     chosen_cpus: Option<CpuSet>,
     rate_hz: u32,
     /// Readable when any ring is filling.
@@ -97,6 +100,7 @@ impl Capture {
         let nudge = || Nudger::start(programs.object.cpu_states()?, settings.interval, rate_hz);
         let mut capture = Self {
             samplers: BTreeMap::new(),
+            uses_timer: false,
             side_band: SideBand::new(),
             chosen_cpus: settings.cpus,
             rate_hz,
@@ -124,7 +128,7 @@ impl Capture {
             host,
             cpu_model: host::cpu::model_name(),
             widest: host::cpu::widest(),
-            sampler: self.plan.sampler_name().into(),
+            sampler: self.plan.sampler_name(self.uses_timer).into(),
             rate_hz: self.rate_hz,
             downclocking: Model::of_this_cpu().downclocking,
             seats: self.seats.clone(),
@@ -139,7 +143,9 @@ impl Capture {
             |builder| Sampler::open(builder, cpu, cpu_count, Some(self.programs.sample_program.as_fd()));
         // Another tool may have taken the counter since the trial.
         let precise = self.plan.precise_sampler(cpu, self.rate_hz).and_then(|builder| open(builder).ok());
-        let sampler = match precise.and_then(Sampler::if_counting) {
+        let precise = precise.and_then(Sampler::if_counting);
+        self.uses_timer |= precise.is_none();
+        let sampler = match precise {
             Some(sampler) => sampler,
             None => open(Event::timer(cpu, self.rate_hz))?,
         };

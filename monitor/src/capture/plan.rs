@@ -88,8 +88,12 @@ impl Plan {
         Some(builder)
     }
 
-    pub fn sampler_name(&self) -> &'static str {
-        if self.precise.is_empty() { "cpu-clock" } else { "cycles (PEBS)" }
+    pub fn sampler_name(&self, uses_timer: bool) -> &'static str {
+        match (self.precise.is_empty(), uses_timer) {
+            (true, _) => "cpu-clock",
+            (false, true) => "cycles (PEBS) or cpu-clock",
+            (false, false) => "cycles (PEBS)",
+        }
     }
 
     fn note(&mut self, name: &'static str, finding: Result<String, String>) {

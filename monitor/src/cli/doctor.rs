@@ -57,7 +57,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         Source::new("btf", kernel.as_ref().map(|_| "the kernel describes its types".into()).map_err(words)),
         Source::new(
             "width_share",
-            pipeline.as_ref().map(|_| format!("sampled by {}", plan.sampler_name())).map_err(words),
+            pipeline.as_ref().map(|_| format!("sampled by {}", plan.sampler_name(false))).map_err(words),
         ),
     ];
     if sources[..2].iter().any(|source| !source.available) {
