@@ -28,7 +28,7 @@ pub enum Check {
 
 pub struct Checks {
     by_function: Vec<Check>,
-    /// The variables that hold an answer, by their address in words of four bytes.
+    /// The variables that may hold an answer, by their address in words of four bytes.
     words: HashSet<u64>,
 }
 
@@ -97,5 +97,12 @@ pub fn find(binary: &Binary, all: &[Function], calls: &Calls) -> Checks {
             }
         }
     }
+    // Such a function may keep a copy. That is too loose to make a check of its readers, but not to follow an answer by.
+    let copiers = all
+        .iter()
+        .zip(&checks)
+        .filter(|(function, check)| **check == Check::Itself && function.size() <= SETUP_FUNCTION);
+    let copies = copiers.flat_map(|(function, _)| &function.uses).filter(|(_, kind)| *kind == Use::Writes);
+    words.extend(copies.map(|(address, _)| address / 4));
     Checks { by_function: checks, words }
 }

@@ -30,6 +30,8 @@ pub enum Way {
     Doubted,
     /// Through conditions, none of them known to be about the CPU.
     FromExport,
+    /// From an export that the file also uses itself, so it may be internal.
+    AlwaysFromUsedExport,
     AlwaysFromExport,
     FromStart,
     AlwaysFromStart,
@@ -102,14 +104,27 @@ impl<'a> Reach<'a> {
             unguarded: HashMap::default(),
             ways: vec![Way::None; all.len()],
         };
-        let way_of = |root| match root {
+        let mut is_used_inside = vec![false; all.len()];
+        if reach.can_check {
+            let uses =
+                reach.calls.iter().enumerate().flat_map(|(caller, calls)| {
+                    calls.iter().map(move |&(callee, _)| (caller, callee as usize))
+                });
+            uses.filter(|(caller, callee)| caller != callee)
+                .map(|(_, callee)| callee)
+                .chain(with_root(Root::Pointer))
+                .for_each(|index| is_used_inside[index] = true);
+        }
+        let way_of = |root, index: usize| match root {
             Root::Start | Root::Main => Way::AlwaysFromStart,
+            // A static library that was linked in exports its kernels too, and its own code checks before it calls them.
+            Root::Export if is_used_inside[index] => Way::AlwaysFromUsedExport,
             Root::Export => Way::AlwaysFromExport,
             Root::Pointer => Way::Chosen,
             Root::Variant | Root::Resolver => Way::Checked,
         };
         let mut starts = with_root(Root::Main).collect();
-        reach.spread(roots.iter().map(|&(index, root)| (way_of(root), index)).collect(), &mut starts);
+        reach.spread(roots.iter().map(|&(index, root)| (way_of(root, index), index)).collect(), &mut starts);
         if binary.is_program {
             let is_plain_check = |index: &usize| {
                 reach.checks.of(*index) != Check::None
@@ -122,11 +137,17 @@ impl<'a> Reach<'a> {
                 .filter(is_plain_check)
                 .filter_map(|index| Some((Way::Doubted, reach.fallback(index)?)));
             reach.spread(of_resolvers.chain(of_checks).collect(), &mut HashSet::default());
-            if reach.can_check {
-                starts.extend(with_root(Root::Start));
-                reach.pass_unrelated_checks(functions, starts);
-            }
         }
+        if reach.can_check && !binary.is_object {
+            let starts = starts
+                .into_iter()
+                .chain(with_root(Root::Start))
+                .map(|index| (Way::AlwaysFromStart, true, index));
+            // Its caller may hand an export the answer.
+            let exports = with_root(Root::Export).map(|index| (way_of(Root::Export, index), false, index));
+            reach.pass_unrelated_checks(functions, starts.chain(exports).collect());
+        }
+
         reach
     }
 
@@ -149,13 +170,12 @@ impl<'a> Reach<'a> {
     }
 
     /// So far any condition near a check counts as a guard. This looks at which of them depend on its answer.
-    fn pass_unrelated_checks(&mut self, functions: &Functions, starts: HashSet<usize>) {
+    /// Each function comes with its way, and whether its caller has not given it an answer.
+
+    fn pass_unrelated_checks(&mut self, functions: &Functions, mut pending: BinaryHeap<(Way, bool, usize)>) {
         let guards = Guards { binary: self.binary, functions, checks: &self.checks };
         let leads = self.leads_to_features();
-        let mut pending: BinaryHeap<_> =
-            starts.into_iter().map(|index| (Way::AlwaysFromStart, true, index)).collect();
-
-        let mut is_done = vec![false; self.all.len()];
+        let mut is_done: Vec<_> = leads.iter().map(|leads| !leads).collect();
 
         while let Some(&(way, is_untold, _)) = pending.peek() {
             let mut wave = Vec::new();
@@ -206,7 +226,7 @@ impl<'a> Reach<'a> {
             _ if self.checks.of(index) != Check::None => way.min(Way::Checked),
             _ if self.all[index].has_legacy_sse && self.can_check => way.min(Way::Chosen),
             Way::AlwaysFromStart => Way::FromStart,
-            Way::AlwaysFromExport => Way::FromExport,
+            Way::AlwaysFromExport | Way::AlwaysFromUsedExport => Way::FromExport,
             way => way,
         }
     }

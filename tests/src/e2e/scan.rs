@@ -9,6 +9,7 @@ tests![
     checked_and_cloned_code_is_dispatched,
     a_check_does_not_excuse_a_v3_build,
     a_check_guards_only_what_depends_on_it,
+    a_library_that_checks_is_judged_by_its_exports,
     tables_are_not_code_and_hints_need_nothing,
     a_library_and_a_note_decide_too,
     targets_come_from_names_and_saved_files,
@@ -214,6 +215,22 @@ fn a_check_guards_only_what_depends_on_it() -> Result<()> {
             _ => "runs",
         };
         ensure!(file["verdict"] == expected, "{path}: {}", file["verdict"]);
+    }
+    Ok(())
+}
+
+fn a_library_that_checks_is_judged_by_its_exports() -> Result<()> {
+    let scratch = Scratch::with(
+        r#"echo 'void scale() { __asm__("vzeroupper"); }' >kernel.c
+        build() { cc -O2 -fPIC -shared -Dmain=start "$@" $programs/checks.c kernel.c; }
+        echo '{ global: start; local: *; };' >only-start
+        build -DCASE=1 -o checked.so -Wl,--version-script=only-start
+        build -DCASE=1 -o exported.so
+        build -DCASE=6 -o unchecked.so -Wl,--version-script=only-start"#,
+    )?;
+    for (file, verdict) in [("checked.so", "runs"), ("exported.so", "unsure"), ("unchecked.so", "fails")] {
+        let found = &scan(&scratch, &format!("-t v2 --no-libraries {file}"))?[0]["verdict"];
+        ensure!(found == verdict, "{file}: {found}");
     }
     Ok(())
 }
