@@ -69,7 +69,6 @@ pub struct Capture {
     /// Some CPU is sampled by the timer, whatever the plan says.
     uses_timer: bool,
     side_band: SideBand,
-
     chosen_cpus: Option<CpuSet>,
     rate_hz: u32,
     /// Readable when any ring is filling.

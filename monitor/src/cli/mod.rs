@@ -40,7 +40,6 @@ struct Cli {
 }
 
 #[derive(clap::Subcommand)]
-
 enum Command {
     /// Profile a program, down to the guilty instruction and its callers
     #[command(after_help = "Example: simdtop profile --wide -p 1234 --duration 10 -o report.html")]

@@ -42,7 +42,6 @@ pub enum Link {
     /// A function of another file that never returns.
     Exit,
     Elsewhere,
-
     /// The way to a thread-local variable.
     ThreadLocal,
 }

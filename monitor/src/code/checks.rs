@@ -5,6 +5,7 @@ use iced_x86::{Instruction, Mnemonic};
 
 use super::{
     binary::{Binary, Link},
+    calls::Calls,
     function::{Function, Use},
 };
 
@@ -14,9 +15,6 @@ const SMALL_FUNCTION: u64 = 400;
 const SETUP_FUNCTION: u64 = 4096;
 /// A feature word may be a field this far into a variable whose address is taken.
 const FIELD_REACH: u64 = 64;
-
-/// For each function, the functions that it calls or takes the address of.
-pub type Calls = Vec<Vec<(u32, Use)>>;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {

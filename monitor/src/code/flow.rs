@@ -102,3 +102,36 @@ impl Flow {
 fn settle(mut sweep: impl FnMut() -> bool) -> Option<()> {
     (0..MAX_SWEEPS).any(|_| !sweep()).then_some(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a run from `start` can leave the function without passing `avoided`.
+    fn can_leave(flow: &Flow, start: usize, avoided: Option<usize>) -> bool {
+        let (mut pending, mut seen) = (vec![Some(start)], vec![false; flow.0.len()]);
+        while let Some(next) = pending.pop() {
+            let Some(index) = next else { return true };
+            if next != avoided && !std::mem::replace(&mut seen[index], true) {
+                pending.extend(&flow.0[index]);
+            }
+        }
+        false
+    }
+
+    #[test]
+    fn what_is_unavoidable_is_on_every_way_out() {
+        let mut random = fastrand::Rng::with_seed(9);
+        for _ in 0..2000 {
+            let count = random.usize(1..12);
+            let mut next = || Some(random.usize(..=count)).filter(|&next| next < count);
+            let flow = Flow((0..count).map(|index| (0..=index % 2).map(|_| next()).collect()).collect());
+            let found = flow.unavoidable(|index| 1 << index).unwrap();
+            let has_no_endless_loop = (0..count).all(|index| can_leave(&flow, index, None));
+            for index in 0..count {
+                let (is_found, is_so) = (found >> index & 1 == 1, !can_leave(&flow, 0, Some(index)));
+                assert!(is_found == is_so || !is_found && !has_no_endless_loop, "{index} in {:?}", flow.0);
+            }
+        }
+    }
+}

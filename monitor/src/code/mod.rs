@@ -3,6 +3,7 @@
 
 mod answer;
 mod binary;
+mod calls;
 mod checks;
 mod flow;
 mod function;

@@ -82,7 +82,6 @@ impl Needs {
             Way::Chosen if can_check => Need::Dispatched,
             Way::Doubted => Need::Unsure,
             Way::AlwaysFromUsedExport if !is_pervasive => Need::Unsure,
-
             // The answer of a check can travel in an object. If the file dispatches these features elsewhere, it does here.
             Way::FromExport if can_check && !is_pervasive => {
                 if (function.features - chosen).is_empty() {

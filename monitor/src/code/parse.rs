@@ -157,7 +157,6 @@ impl<'a> Binary<'a> {
         match Self::address_of(symbol, bases) {
             _ if tells_of_the_cpu(name) => Link::Cpu,
             None if never_returns(name) => Link::Exit,
-
             Some(address) if !is_ifunc => Link::To(address.wrapping_add_signed(addend)),
             _ => Link::Elsewhere,
         }

@@ -6,7 +6,8 @@ use std::collections::{BinaryHeap, binary_heap::PeekMut};
 
 use super::{
     binary::{Binary, Root},
-    checks::{self, Calls, Check, Checks},
+    calls::{self, Calls},
+    checks::{self, Check, Checks},
     function::{Function, Use},
     functions::Functions,
     guards::{Guards, Site},
@@ -16,7 +17,6 @@ use crate::isa::Features;
 
 /// No larger, and with no condition, a `main` only hands on to another function.
 const HANDING_ON: u64 = 64;
-const LONGEST_TABLE: usize = 1024;
 
 /// The most guarded first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +37,15 @@ pub enum Way {
     AlwaysFromStart,
 }
 
+/// Ordered so that a function's least guarded visit comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Visit {
+    way: Way,
+    /// Its caller has given it no answer of a check.
+    is_untold: bool,
+    index: usize,
+}
+
 pub struct Reach<'a> {
     binary: &'a Binary<'a>,
     all: &'a [Function],
@@ -48,41 +57,10 @@ pub struct Reach<'a> {
     pub unguarded: HashMap<usize, Vec<(Features, Way)>>,
 }
 
-/// In a program, whoever refers to a table of functions, such as a vtable, takes all their addresses.
-fn add_tables(binary: &Binary, functions: &Functions, calls: &mut Calls) {
-    let referred: HashSet<_> =
-        functions.list.iter().flat_map(|function| &function.uses).map(|(address, _)| *address).collect();
-    let entries = |table: u64| {
-        let pointers = binary.pointers[binary.pointers.partition_point(|(place, _)| *place < table)..]
-            .iter()
-            .zip((table..u64::MAX).step_by(8));
-        let referred = &referred;
-        pointers
-            .take(LONGEST_TABLE)
-            .take_while(move |((place, _), next)| {
-                place == next && (*place == table || !referred.contains(place))
-            })
-            .map(|((_, target), _)| *target)
-    };
-    functions.list.par_iter().zip(calls).for_each(|(function, calls)| {
-        for &(table, _) in function.uses.iter().filter(|(_, kind)| *kind == Use::TakesAddress) {
-            // A static object starts with the address of its vtable.
-            let targets = entries(table).chain(entries(table).take(1).flat_map(entries));
-            calls.extend(
-                targets.filter_map(|target| Some((functions.holding(target)? as u32, Use::TakesAddress))),
-            );
-        }
-    });
-}
-
 impl<'a> Reach<'a> {
     pub fn find(binary: &'a Binary<'a>, functions: &'a Functions) -> Self {
         let all = &functions.list;
-        let callee = |&(address, kind): &(u64, Use)| {
-            Some((functions.holding(address).filter(|_| kind <= Use::TakesAddress)? as u32, kind))
-        };
-        let mut calls: Calls =
-            all.par_iter().map(|function| function.uses.iter().filter_map(callee).collect()).collect();
+        let mut calls = calls::direct(functions);
         let mut checks = checks::find(binary, all, &calls);
         let roots: Vec<_> = binary
             .roots
@@ -93,7 +71,7 @@ impl<'a> Reach<'a> {
             |wanted| roots.iter().filter(move |(_, root)| *root == wanted).map(|(index, _)| *index);
         with_root(Root::Resolver).for_each(|index| checks.add_resolver(index));
         if binary.is_program {
-            add_tables(binary, functions, &mut calls);
+            calls::add_tables(binary, functions, &mut calls);
         }
         let mut reach = Self {
             binary,
@@ -104,21 +82,13 @@ impl<'a> Reach<'a> {
             unguarded: HashMap::default(),
             ways: vec![Way::None; all.len()],
         };
-        let mut is_used_inside = vec![false; all.len()];
-        if reach.can_check {
-            let uses =
-                reach.calls.iter().enumerate().flat_map(|(caller, calls)| {
-                    calls.iter().map(move |&(callee, _)| (caller, callee as usize))
-                });
-            uses.filter(|(caller, callee)| caller != callee)
-                .map(|(_, callee)| callee)
-                .chain(with_root(Root::Pointer))
-                .for_each(|index| is_used_inside[index] = true);
-        }
+        let mut is_used = calls::is_used(&reach.calls);
+        with_root(Root::Pointer).for_each(|index| is_used[index] = true);
+        let can_check = reach.can_check;
         let way_of = |root, index: usize| match root {
             Root::Start | Root::Main => Way::AlwaysFromStart,
             // A static library that was linked in exports its kernels too, and its own code checks before it calls them.
-            Root::Export if is_used_inside[index] => Way::AlwaysFromUsedExport,
+            Root::Export if can_check && is_used[index] => Way::AlwaysFromUsedExport,
             Root::Export => Way::AlwaysFromExport,
             Root::Pointer => Way::Chosen,
             Root::Variant | Root::Resolver => Way::Checked,
@@ -139,48 +109,33 @@ impl<'a> Reach<'a> {
             reach.spread(of_resolvers.chain(of_checks).collect(), &mut HashSet::default());
         }
         if reach.can_check && !binary.is_object {
-            let starts = starts
-                .into_iter()
-                .chain(with_root(Root::Start))
-                .map(|index| (Way::AlwaysFromStart, true, index));
+            let starts = starts.into_iter().chain(with_root(Root::Start)).map(|index| Visit {
+                way: Way::AlwaysFromStart,
+                is_untold: true,
+                index,
+            });
             // Its caller may hand an export the answer.
-            let exports = with_root(Root::Export).map(|index| (way_of(Root::Export, index), false, index));
+            let exports = with_root(Root::Export).map(|index| Visit {
+                way: way_of(Root::Export, index),
+                is_untold: false,
+                index,
+            });
             reach.pass_unrelated_checks(functions, starts.chain(exports).collect());
         }
-
         reach
     }
 
-    /// Whether each function uses a feature, or calls one that does.
-    fn leads_to_features(&self) -> Vec<bool> {
-        let mut callers = vec![Vec::new(); self.all.len()];
-        for (caller, calls) in self.calls.iter().enumerate() {
-            for &(callee, _) in calls.iter().filter(|(_, kind)| *kind <= Use::Calls) {
-                callers[callee as usize].push(caller);
-            }
-        }
-        let mut leads = vec![false; self.all.len()];
-        let mut pending: Vec<_> =
-            (0..self.all.len()).filter(|&index| !self.all[index].features.is_empty()).collect();
-        while let Some(index) = pending.pop() {
-            leads[index] = true;
-            pending.append(&mut callers[index]);
-        }
-        leads
-    }
-
     /// So far any condition near a check counts as a guard. This looks at which of them depend on its answer.
-    /// Each function comes with its way, and whether its caller has not given it an answer.
-
-    fn pass_unrelated_checks(&mut self, functions: &Functions, mut pending: BinaryHeap<(Way, bool, usize)>) {
+    fn pass_unrelated_checks(&mut self, functions: &Functions, mut pending: BinaryHeap<Visit>) {
         let guards = Guards { binary: self.binary, functions, checks: &self.checks };
-        let leads = self.leads_to_features();
+        let leads = calls::leads_to_features(self.all, &self.calls);
         let mut is_done: Vec<_> = leads.iter().map(|leads| !leads).collect();
-
-        while let Some(&(way, is_untold, _)) = pending.peek() {
+        while let Some(&Visit { way, is_untold, .. }) = pending.peek() {
             let mut wave = Vec::new();
-            while let Some(next) = pending.peek_mut().filter(|next| (next.0, next.1) == (way, is_untold)) {
-                let (.., index) = PeekMut::pop(next);
+            while let Some(next) =
+                pending.peek_mut().filter(|next| (next.way, next.is_untold) == (way, is_untold))
+            {
+                let index = PeekMut::pop(next).index;
                 wave.extend((!std::mem::replace(&mut is_done[index], true)).then_some(index));
             }
             let sites: Vec<_> =
@@ -190,7 +145,9 @@ impl<'a> Reach<'a> {
                 for found in sites.into_iter().flatten() {
                     let onward = if found.is_unavoidable { way } else { Way::Doubted };
                     match found.site {
-                        Site::Calls(callee) => pending.push((onward, !found.is_told, callee)),
+                        Site::Calls(index) => {
+                            pending.push(Visit { way: onward, is_untold: !found.is_told, index })
+                        }
                         Site::Uses(features) => {
                             self.unguarded.entry(index).or_default().push((features, onward))
                         }

@@ -25,7 +25,6 @@ impl FileId {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Backing {
     File(Arc<FileId>),
-
     Generated,
 }
 

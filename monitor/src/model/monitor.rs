@@ -68,7 +68,6 @@ pub struct Monitor {
     shapes: Shapes,
     programs: HashMap<ProcessId, Program>,
     tally: Tally,
-
     costs: Costs,
     dirty: DirtyUppers,
     untracked_features: u32,

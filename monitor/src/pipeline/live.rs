@@ -180,7 +180,6 @@ impl Sampling {
         self.options.selection.apply(&mut snapshot.processes, self.capture.started_ns);
         Ok(Unnamed::Snapshot(Box::new(Snapshot {
             time: time.as_secs_f64(),
-
             machine: self.machine.clone(),
             own: Some(self.cost.read()),
             health,

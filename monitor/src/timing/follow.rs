@@ -140,7 +140,6 @@ pub fn follow_command(
         threads: HashMap::default(),
         holds: HashMap::from_iter([(root.0 as u32, Hold::Children)]),
         programs: HashSet::default(),
-
         on_waiting,
     };
     loop {
