@@ -2,6 +2,7 @@
 #include <cpuid.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 void scale(float *values, int count, float factor);
 
@@ -40,6 +41,16 @@ APART void run_with(const struct settings *settings) {
 
 APART void run_often(int count) {
     for (int i = 0; i < count; i++) scale(numbers, count, i * 0.5f);
+}
+
+APART void refuse(int is_fatal) {
+    puts("too old");
+    if (is_fatal) exit(0);
+}
+
+APART void run_either(const struct settings *settings) {
+    settings->level ? scale(numbers, settings->count, 2) : plain(settings->count);
+    puts("done");
 }
 
 int main(int count, char **words) {
@@ -84,6 +95,19 @@ int main(int count, char **words) {
     case 9:
         if (count < 5) run_often(count);
         printf("%d\n", has_avx2());
+        break;
+    // These run on any CPU, but only what a callee does with the answer shows it.
+    case 10:
+        if (!HAS("avx2")) refuse(count);
+        scale(numbers, count, 2);
+        break;
+    case 11:
+        if (!HAS("avx2")) execlp("true", "true", NULL);
+        scale(numbers, count, 2);
+        break;
+    case 12:
+        settings.level = HAS("avx2");
+        run_either(&settings);
         break;
     }
     return numbers[count] < 0;

@@ -8,7 +8,7 @@ use super::values::Pids;
 /// The command line with the numbers after `-p` as one word. `None` if there is no such list, or it is another program's.
 pub fn matches(command: fn() -> Command, words: &[OsString]) -> Option<ArgMatches> {
     let is_pid = |word: &&OsString| {
-        word.to_str().is_some_and(|word| word.parse::<u32>().is_ok()) && !Path::new(word).exists()
+        word.to_str().is_some_and(|word| word.parse::<Pids>().is_ok()) && !Path::new(word).exists()
     };
     let first =
         1 + words.iter().take_while(|word| *word != "--").position(|word| word == "-p" || word == "--pid")?;

@@ -13,6 +13,7 @@ const MEMORY: Facts = 1 << 18;
 const FIRST_SLOT: u64 = 64;
 /// rdi, rsi, rdx, rcx, r8 and r9.
 const ARGUMENTS: Facts = 0b11_1100_0110;
+const RAX: Facts = 1;
 /// rax and rdx.
 const RESULTS: Facts = 0b101;
 const CALLER_SAVED: Facts = ARGUMENTS | RESULTS | 0b11 << 10 | FLAGS | OTHER_REGISTERS;
@@ -33,6 +34,8 @@ pub struct Answer {
     holders: Vec<Facts>,
     /// It is a branch that depends on the answer.
     pub decides: Vec<bool>,
+    /// It gives the answer, hands it to a function of this file, or runs on one side alone of such a branch.
+    pub is_near: Vec<bool>,
 }
 
 impl Answer {
@@ -60,7 +63,11 @@ impl Answer {
                 *is_chosen |= is_one_sided;
             }
             if !changed {
-                return Some(Self { holders, decides });
+                let is_near = |(at, effect): (usize, &Effect)| {
+                    effect.carries(if effect.calls_own { holders[at] } else { 0 }, is_chosen[at])
+                };
+                let is_near = effects.iter().enumerate().map(is_near).collect();
+                return Some(Self { holders, decides, is_near });
             }
         }
         None
@@ -94,6 +101,7 @@ struct Effect {
     /// Places that lose what they held.
     clears: Facts,
     gives_answer: bool,
+    calls_own: bool,
 }
 
 impl Effect {
@@ -104,11 +112,12 @@ impl Effect {
         factory: &mut InstructionInfoFactory,
     ) -> Self {
         if is_call(instruction) {
-            let memory = if calls_own || gives_answer { MEMORY } else { 0 };
+            let (memory, results) = if calls_own || gives_answer { (MEMORY, RESULTS) } else { (0, RAX) };
             return Self {
                 reads: ARGUMENTS | memory,
-                writes: RESULTS | memory,
+                writes: results | memory,
                 clears: CALLER_SAVED,
+                calls_own,
                 gives_answer,
             };
         }
@@ -126,6 +135,10 @@ impl Effect {
             let slot = 1 << (FIRST_SLOT + used.displacement() / 4 % 64);
             effect.note(if is_slot { slot } else { MEMORY }, used.access(), false);
         }
+        // It may be an argument past the sixth.
+        if instruction.mnemonic() == Mnemonic::Push {
+            effect.note(MEMORY, OpAccess::Write, false);
+        }
         if instruction.rflags_read() != 0 {
             effect.note(FLAGS, OpAccess::Read, true);
         }
@@ -141,8 +154,11 @@ impl Effect {
         self.clears |= if access == OpAccess::Write && is_whole { place } else { 0 };
     }
 
+    fn carries(&self, holders: Facts, is_chosen: bool) -> bool {
+        self.gives_answer || is_chosen || holders & self.reads != 0
+    }
+
     fn apply(&self, holders: Facts, is_chosen: bool) -> Facts {
-        let carries = self.gives_answer || is_chosen || holders & self.reads != 0;
-        holders & !self.clears | if carries { self.writes } else { 0 }
+        holders & !self.clears | if self.carries(holders, is_chosen) { self.writes } else { 0 }
     }
 }

@@ -41,6 +41,8 @@ pub enum Link {
     Cpu,
     /// A function of another file that never returns.
     Exit,
+    /// A function of another file that prints and returns.
+    Prints,
     Elsewhere,
     /// The way to a thread-local variable.
     ThreadLocal,

@@ -29,6 +29,14 @@ impl Flow {
         Self(instructions.iter().map(onward).collect())
     }
 
+    /// The same, with a way out of the function after some instructions.
+    pub fn leaving_at(&self, may_leave: impl Fn(usize) -> bool) -> Self {
+        let onward = |(index, onward): (usize, &SmallVec<_>)| {
+            onward.iter().copied().chain(may_leave(index).then_some(None)).collect()
+        };
+        Self(self.0.iter().enumerate().map(onward).collect())
+    }
+
     pub fn is_branch(&self, index: usize) -> bool {
         self.0[index].len() > 1
     }

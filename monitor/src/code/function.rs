@@ -1,7 +1,7 @@
 //! One function: what it uses and refers to.
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
-use std::ops::Range;
+use std::{ops::Range, sync::LazyLock};
 
 use super::{
     binary::{Binary, Link},
@@ -36,6 +36,10 @@ pub struct Function {
     pub is_straight: bool,
     /// It has a return, or a jump that may lead to one.
     pub(super) can_return: bool,
+    /// A return is its only way out.
+    pub(super) is_leaf: bool,
+    /// The last function or variable of another file that it uses. A PLT entry has just one.
+    pub(super) import: Option<Link>,
     /// It runs `cpuid`, or uses another file's knowledge of the CPU.
     pub asks_cpu: bool,
     /// Addresses outside it, sorted.
@@ -65,6 +69,12 @@ impl Function {
         self.end() - self.start()
     }
 
+    /// It was compiled for AVX. A compiler gives a function one instruction set, so no part of it is for an older CPU.
+    pub(super) fn is_avx(&self) -> bool {
+        static AVX: LazyLock<Features> = LazyLock::new(|| Features::listed("avx"));
+        self.features.intersects(*AVX) && !self.has_legacy_sse
+    }
+
     pub fn widths(&self) -> impl Iterator<Item = Width> + use<> {
         let widths = self.widths;
         Width::VECTORS.into_iter().filter(move |&width| widths >> width as u32 & 1 == 1)
@@ -89,6 +99,8 @@ impl Function {
             is_called: false,
             is_straight: true,
             can_return: false,
+            is_leaf: false,
+            import: None,
             uses: Vec::new(),
         }
     }
@@ -109,7 +121,7 @@ impl Function {
     }
 
     pub(super) fn read(binary: &Binary, limits: Range<u64>, trust: Trust, with_uses: bool) -> Self {
-        let mut function = Self::blank(limits.clone(), trust);
+        let mut function = Self { is_leaf: true, ..Self::blank(limits.clone(), trust) };
         let (baseline, mut is_always) = (Cpu::level(1).features, true);
         function.covered = walk(binary, limits, trust, |instruction| {
             let features = Features::to_run(instruction);
@@ -141,8 +153,17 @@ impl Function {
         *is_always &= matches!(flow, FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall);
         let mnemonic = instruction.mnemonic();
 
-        self.can_return |= matches!(flow, FlowControl::Return | FlowControl::IndirectBranch)
+        let jumps_out = flow == FlowControl::IndirectBranch
             || jump_target(instruction).is_some_and(|target| !self.limits.contains(&target));
+        self.can_return |= jumps_out || flow == FlowControl::Return;
+        self.is_leaf &= !jumps_out
+            && matches!(
+                flow,
+                FlowControl::Next
+                    | FlowControl::Return
+                    | FlowControl::ConditionalBranch
+                    | FlowControl::UnconditionalBranch
+            );
 
         let (mut target, mut kind) = if instruction.is_ip_rel_memory_operand() {
             let is_written = instruction.op0_kind() == OpKind::Memory
@@ -180,7 +201,7 @@ impl Function {
         };
         match link {
             Some(Link::Cpu) => return self.asks_cpu = true,
-            Some(Link::Exit | Link::Elsewhere) => return,
+            Some(Link::Exit | Link::Prints | Link::Elsewhere) => return self.import = link.copied(),
             // What is done with the variable is out of sight.
             Some(Link::ThreadLocal) => {
                 return self.uses.extend([(target, Use::Reads), (target, Use::Writes)]);

@@ -21,11 +21,18 @@ pub enum Site {
     Uses(Features),
 }
 
-/// A site that no check seems to guard.
-pub struct Unguarded {
+/// What can keep a run of the function from a site.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Guard {
+    None,
+    /// Nothing that is seen to depend on a check.
+    Other,
+    Answer,
+}
+
+pub struct Guarded {
     pub site: Site,
-    /// No other condition guards it either.
-    pub is_unavoidable: bool,
+    pub guard: Guard,
     /// The callee may get the answer.
     pub is_told: bool,
 }
@@ -38,10 +45,13 @@ pub struct Guards<'a> {
 
 impl Guards<'_> {
     /// Of its callees, only those that `matter` are sites. `None` where the function is too tangled to tell.
-    pub fn unguarded(&self, index: usize, is_told: bool, matter: &[bool]) -> Option<Vec<Unguarded>> {
+    pub fn of(&self, index: usize, is_told: bool, matter: &[bool]) -> Option<Vec<Guarded>> {
         let instructions = self.functions.list[index].instructions(self.binary);
         let flow = Flow::of(&instructions, |instruction| self.never_returns(instruction));
         let answer = Answer::follow(&instructions, &flow, is_told, |instruction| self.role(instruction))?;
+
+        // Such a callee may act on the answer: exit, throw, or start an older program in this one's place.
+        let with_exits = flow.leaving_at(|at| answer.is_near[at] && self.may_not_return(&instructions[at]));
 
         let baseline = Cpu::level(1).features;
         let site = |instruction: &Instruction| match self.callee(instruction) {
@@ -65,11 +75,16 @@ impl Guards<'_> {
             // A conditional jump to another function guards that function.
             let free =
                 flow.ahead(|at| if answer.decides[at] { 0 } else { own[at] }, |at| answer.decides[at], 0)?[0];
-            let unavoidable = flow.unavoidable(|at| if flow.is_branch(at) { 0 } else { own[at] })?;
-            let sites = group.iter().enumerate().filter(|(bit, _)| (free | unavoidable) >> bit & 1 == 1);
-            found.extend(sites.map(|(bit, &site)| Unguarded {
+            let unavoidable = with_exits.unavoidable(|at| if flow.is_branch(at) { 0 } else { own[at] })?;
+            let reached = flow.ahead(|at| own[at], |_| false, 0)?[0];
+            let sites = group.iter().enumerate().filter(|(bit, _)| reached >> bit & 1 == 1);
+            found.extend(sites.map(|(bit, &site)| Guarded {
                 site,
-                is_unavoidable: unavoidable >> bit & 1 == 1,
+                guard: match (unavoidable >> bit & 1, free >> bit & 1) {
+                    (1, _) => Guard::None,
+                    (_, 1) => Guard::Other,
+                    _ => Guard::Answer,
+                },
                 is_told: told >> bit & 1 == 1,
             }));
         }
@@ -99,17 +114,28 @@ impl Guards<'_> {
         self.binary.is_stub(function.start())
     }
 
+    /// The function of this file that it calls.
+    fn called(&self, instruction: &Instruction) -> Option<&Function> {
+        self.callee(instruction).filter(|_| is_call(instruction)).map(|callee| &self.functions.list[callee])
+    }
+
+    /// What it calls or jumps to through the GOT, maybe by way of the PLT.
+    fn import(&self, instruction: &Instruction) -> Option<Link> {
+        match self.called(instruction) {
+            Some(callee) if self.is_stub(callee) => callee.import,
+            _ => self.link(instruction).filter(|_| instruction.flow_control() != FlowControl::Next),
+        }
+    }
+
     fn never_returns(&self, instruction: &Instruction) -> bool {
-        let exits = |instruction: &Instruction| {
-            instruction.flow_control() != FlowControl::Next
-                && matches!(self.link(instruction), Some(Link::Exit))
-        };
-        let callee = self.callee(instruction).filter(|_| is_call(instruction));
-        exits(instruction)
-            || callee.map(|callee| &self.functions.list[callee]).is_some_and(|callee| {
-                !callee.can_return
-                    || self.is_stub(callee) && callee.instructions(self.binary).iter().any(exits)
-            })
+        matches!(self.import(instruction), Some(Link::Exit))
+            || self.called(instruction).is_some_and(|callee| !callee.can_return)
+    }
+
+    fn may_not_return(&self, instruction: &Instruction) -> bool {
+        is_call(instruction)
+            && !matches!(self.import(instruction), Some(Link::Prints))
+            && !self.called(instruction).is_some_and(|callee| callee.is_leaf)
     }
 
     fn role(&self, instruction: &Instruction) -> Role {

@@ -14,6 +14,7 @@ mod needs;
 mod parse;
 mod reach;
 mod sure;
+mod unchecked;
 mod uppers;
 mod walk;
 

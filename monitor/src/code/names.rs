@@ -98,6 +98,12 @@ pub fn never_returns(name: &[u8]) -> bool {
     NAMES.split(' ').any(|each| each.as_bytes() == name)
 }
 
+pub fn only_prints(name: &[u8]) -> bool {
+    const NAMES: &str =
+        "puts fputs putchar putc fputc fwrite fflush printf fprintf __printf_chk __fprintf_chk";
+    NAMES.split(' ').any(|each| each.as_bytes() == name)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,7 +9,7 @@ use super::{
     functions::Functions,
     reach::{Reach, Way},
 };
-use crate::isa::Features;
+use crate::isa::{Features, Mode};
 
 /// Compilers never use these unasked. A library that offers them leaves the check to its caller.
 const EXPLICIT: &str = "pku rtm user_shstk xsave xsaveopt xsavec xsaves fsgsbase rdpid clwb clflushopt waitpkg serialize \
@@ -63,14 +63,13 @@ impl Needs {
             };
         }
         let reach = Reach::find(binary, functions);
-        let (can_check, avx) = (reach.can_check, Features::listed("avx"));
+        let can_check = reach.can_check;
         let reached = |wanted: fn(Way) -> bool| {
             all.iter().zip(&reach.ways).filter(move |(_, way)| wanted(**way)).map(|(function, _)| function)
         };
-        let is_avx = |function: &Function| function.features.intersects(avx) && !function.has_legacy_sse;
         // Where most of what is called outright is AVX code, the whole file was compiled for it.
         let direct = || reached(|way| way >= Way::FromExport);
-        let is_pervasive = direct().filter(|function| is_avx(function)).count()
+        let is_pervasive = direct().filter(|function| function.is_avx()).count()
             > direct().filter(|function| function.has_legacy_sse).count() + 1;
         let chosen: Features = reached(|way| matches!(way, Way::Checked | Way::Chosen))
             .map(|function| function.features)
@@ -82,6 +81,8 @@ impl Needs {
             Way::Chosen if can_check => Need::Dispatched,
             Way::Doubted => Need::Unsure,
             Way::AlwaysFromUsedExport if !is_pervasive => Need::Unsure,
+            // Which conditions depend on a check is not known in 32-bit code.
+            Way::FromStart if can_check && !is_pervasive && binary.mode != Mode::Bits64 => Need::Unsure,
             // The answer of a check can travel in an object. If the file dispatches these features elsewhere, it does here.
             Way::FromExport if can_check && !is_pervasive => {
                 if (function.features - chosen).is_empty() {
@@ -100,9 +101,9 @@ impl Needs {
             )
         };
         let of_function = |(index, (&way, function)): (usize, (&Way, &Function))| {
-            // A compiler gives a function one instruction set, so only assembly checks for its own AVX code.
+            // Only assembly checks for its own AVX code.
             let is_unguarded =
-                way >= Way::FromStart && is_avx(function) && reach.checks.of(index) != Check::Itself;
+                way >= Way::FromStart && function.is_avx() && reach.checks.of(index) != Check::Itself;
             [
                 both(way, function),
                 both(
@@ -117,7 +118,7 @@ impl Needs {
             (index, sites.iter().map(|&(features, way)| (features, both(way, &all[index]))).collect())
         };
         Self {
-            unguarded: reach.unguarded.iter().map(of_unguarded).collect(),
+            unguarded: reach.unchecked.features.iter().map(of_unguarded).collect(),
             by_function: reach.ways.iter().zip(all).enumerate().map(of_function).collect(),
             can_check,
             explicit,

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use super::{
     binary::{Binary, Link, Root, Section},
-    names::{never_returns, tells_of_the_cpu},
+    names::{never_returns, only_prints, tells_of_the_cpu},
 };
 use crate::{
     image::{GoTable, function_bounds, layout},
@@ -157,6 +157,7 @@ impl<'a> Binary<'a> {
         match Self::address_of(symbol, bases) {
             _ if tells_of_the_cpu(name) => Link::Cpu,
             None if never_returns(name) => Link::Exit,
+            None if only_prints(name) => Link::Prints,
             Some(address) if !is_ifunc => Link::To(address.wrapping_add_signed(addend)),
             _ => Link::Elsewhere,
         }

@@ -1,8 +1,8 @@
 //! Finds the most direct way to each function.
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use rayon::prelude::*;
-use std::collections::{BinaryHeap, binary_heap::PeekMut};
+use std::collections::BinaryHeap;
 
 use super::{
     binary::{Binary, Root},
@@ -10,10 +10,11 @@ use super::{
     checks::{self, Check, Checks},
     function::{Function, Use},
     functions::Functions,
-    guards::{Guards, Site},
+    guards::Guards,
     names::is_for_an_isa,
+    unchecked::{Unchecked, Visit},
 };
-use crate::isa::Features;
+use crate::isa::{Features, Mode};
 
 /// No larger, and with no condition, a `main` only hands on to another function.
 const HANDING_ON: u64 = 64;
@@ -37,15 +38,6 @@ pub enum Way {
     AlwaysFromStart,
 }
 
-/// Ordered so that a function's least guarded visit comes first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Visit {
-    way: Way,
-    /// Its caller has given it no answer of a check.
-    is_untold: bool,
-    index: usize,
-}
-
 pub struct Reach<'a> {
     binary: &'a Binary<'a>,
     all: &'a [Function],
@@ -53,8 +45,7 @@ pub struct Reach<'a> {
     pub checks: Checks,
     pub can_check: bool,
     pub ways: Vec<Way>,
-    /// By function, the features that no check guards, with the way to them.
-    pub unguarded: HashMap<usize, Vec<(Features, Way)>>,
+    pub unchecked: Unchecked,
 }
 
 impl<'a> Reach<'a> {
@@ -79,7 +70,7 @@ impl<'a> Reach<'a> {
             calls,
             can_check: checks.any(),
             checks,
-            unguarded: HashMap::default(),
+            unchecked: Unchecked::default(),
             ways: vec![Way::None; all.len()],
         };
         let mut is_used = calls::is_used(&reach.calls);
@@ -93,8 +84,23 @@ impl<'a> Reach<'a> {
             Root::Pointer => Way::Chosen,
             Root::Variant | Root::Resolver => Way::Checked,
         };
-        let mut starts = with_root(Root::Main).collect();
-        reach.spread(roots.iter().map(|&(index, root)| (way_of(root, index), index)).collect(), &mut starts);
+        let mains = reach.with_handed_on(with_root(Root::Main).collect());
+        // 32-bit code reaches its variables and arguments in ways that the answer is not followed through.
+        if can_check && !binary.is_object && binary.mode == Mode::Bits64 {
+            let starts = mains.iter().copied().chain(with_root(Root::Start));
+            let starts = starts.map(|index| Visit { way: Way::AlwaysFromStart, is_untold: true, index });
+            // Its caller may hand an export the answer.
+            let exports = with_root(Root::Export).map(|index| Visit {
+                way: way_of(Root::Export, index),
+                is_untold: false,
+                index,
+            });
+            let guards = Guards { binary, functions, checks: &reach.checks };
+            let leads = calls::leads_to_features(all, &reach.calls);
+            reach.unchecked = Unchecked::follow(&guards, &leads, starts.chain(exports).collect());
+        }
+        let mains = mains.into_iter().map(|index| (Way::AlwaysFromStart, index));
+        reach.spread(roots.iter().map(|&(index, root)| (way_of(root, index), index)).chain(mains).collect());
         if binary.is_program {
             let is_plain_check = |index: &usize| {
                 reach.checks.of(*index) != Check::None
@@ -106,55 +112,25 @@ impl<'a> Reach<'a> {
             let of_checks = (0..all.len())
                 .filter(is_plain_check)
                 .filter_map(|index| Some((Way::Doubted, reach.fallback(index)?)));
-            reach.spread(of_resolvers.chain(of_checks).collect(), &mut HashSet::default());
+            reach.spread(of_resolvers.chain(of_checks).collect());
         }
-        if reach.can_check && !binary.is_object {
-            let starts = starts.into_iter().chain(with_root(Root::Start)).map(|index| Visit {
-                way: Way::AlwaysFromStart,
-                is_untold: true,
-                index,
-            });
-            // Its caller may hand an export the answer.
-            let exports = with_root(Root::Export).map(|index| Visit {
-                way: way_of(Root::Export, index),
-                is_untold: false,
-                index,
-            });
-            reach.pass_unrelated_checks(functions, starts.chain(exports).collect());
+        // So far any condition near a check counts as a guard. These lie behind none that depends on its answer.
+        for &(index, way) in &reach.unchecked.ways {
+            reach.ways[index] = reach.ways[index].max(way);
         }
         reach
     }
 
-    /// So far any condition near a check counts as a guard. This looks at which of them depend on its answer.
-    fn pass_unrelated_checks(&mut self, functions: &Functions, mut pending: BinaryHeap<Visit>) {
-        let guards = Guards { binary: self.binary, functions, checks: &self.checks };
-        let leads = calls::leads_to_features(self.all, &self.calls);
-        let mut is_done: Vec<_> = leads.iter().map(|leads| !leads).collect();
-        while let Some(&Visit { way, is_untold, .. }) = pending.peek() {
-            let mut wave = Vec::new();
-            while let Some(next) =
-                pending.peek_mut().filter(|next| (next.way, next.is_untold) == (way, is_untold))
-            {
-                let index = PeekMut::pop(next).index;
-                wave.extend((!std::mem::replace(&mut is_done[index], true)).then_some(index));
-            }
-            let sites: Vec<_> =
-                wave.par_iter().map(|&index| guards.unguarded(index, !is_untold, &leads)).collect();
-            for (index, sites) in wave.into_iter().zip(sites) {
-                self.ways[index] = self.ways[index].max(way);
-                for found in sites.into_iter().flatten() {
-                    let onward = if found.is_unavoidable { way } else { Way::Doubted };
-                    match found.site {
-                        Site::Calls(index) => {
-                            pending.push(Visit { way: onward, is_untold: !found.is_told, index })
-                        }
-                        Site::Uses(features) => {
-                            self.unguarded.entry(index).or_default().push((features, onward))
-                        }
-                    }
-                }
+    /// The entry point hands `main` to libc, and Rust's `main` hands the program's to its runtime.
+    fn with_handed_on(&self, mut pending: Vec<usize>) -> HashSet<usize> {
+        let mut mains = HashSet::default();
+        while let Some(index) = pending.pop() {
+            if mains.insert(index) && self.all[index].is_straight && self.all[index].size() < HANDING_ON {
+                let handed = self.calls[index].iter().filter(|(_, kind)| *kind == Use::TakesAddress);
+                pending.extend(handed.map(|(callee, _)| *callee as usize));
             }
         }
+        mains
     }
 
     /// Of the functions that a check chooses among, the one that needs least, if even that is AVX code.
@@ -188,15 +164,13 @@ impl<'a> Reach<'a> {
         }
     }
 
-    fn spread(&mut self, mut pending: BinaryHeap<(Way, usize)>, mains: &mut HashSet<usize>) {
+    fn spread(&mut self, mut pending: BinaryHeap<(Way, usize)>) {
         while let Some((way, index)) = pending.pop() {
             if way <= self.ways[index] {
                 continue;
             }
             self.ways[index] = way;
-            // The entry point hands `main` to libc, and Rust's `main` hands the program's to its runtime.
-            let hands_on =
-                mains.contains(&index) && self.all[index].is_straight && self.all[index].size() < HANDING_ON;
+            let may_choose = !self.all[index].is_avx();
             for &(callee, kind) in &self.calls[index] {
                 let (callee, function) = (callee as usize, &self.all[callee as usize]);
                 let is_named = || {
@@ -206,11 +180,13 @@ impl<'a> Reach<'a> {
                 };
                 let onward = match kind {
                     Use::AlwaysCalls => way,
-                    Use::TakesAddress if hands_on => {
-                        mains.insert(callee);
-                        way
-                    }
                     _ if is_named() => way.min(Way::Checked),
+                    _ if way >= Way::FromStart
+                        && may_choose
+                        && self.unchecked.guarded.contains(&(index, callee)) =>
+                    {
+                        self.behind_condition(Way::Doubted, index)
+                    }
                     _ => self.behind_condition(way, index),
                 };
                 pending.extend((onward > self.ways[callee]).then_some((onward, callee)));

@@ -201,20 +201,24 @@ fn a_check_does_not_excuse_a_v3_build() -> Result<()> {
 fn a_check_guards_only_what_depends_on_it() -> Result<()> {
     let scratch = Scratch::with(
         "cc -O3 -mavx2 -Dmain=unused -c $programs/sum.c; mkdir built
-         for case in 1 2 3 4 5 6 7 8 9; do for how in -O0 -O2 '-O2 -static'; do
+         for case in $(seq 12); do for how in -O0 -O2 '-O2 -static'; do
              cc $how -s -DCASE=$case $programs/checks.c sum.o -o \"built/$case$how\"
          done; done",
     )?;
     let files = scan(&scratch, "-t v2 --no-libraries built")?;
-    ensure!(files.len() == 27);
+    ensure!(files.len() == 36);
     for file in files {
         let path = file["path"].as_str().context("no path")?;
-        let expected = match path.trim_start_matches("built/").as_bytes()[0] {
-            b'6' | b'7' => "fails",
-            b'8' | b'9' => "unsure",
-            _ => "runs",
+        let (case, how) = path.trim_start_matches("built/").split_once('-').context("no case")?;
+        let expected: &[_] = match case.parse()? {
+            ..=5 => &["runs"],
+            // Linked in, `puts` and `atoi` are callees like any other, which may exit.
+            6 | 7 if how.ends_with("static") => &["unsure"],
+            6 | 7 => &["fails"],
+            8 | 9 => &["unsure"],
+            10u8.. => &["runs", "unsure"],
         };
-        ensure!(file["verdict"] == expected, "{path}: {}", file["verdict"]);
+        ensure!(expected.iter().any(|&each| file["verdict"] == each), "{path}: {}", file["verdict"]);
     }
     Ok(())
 }
