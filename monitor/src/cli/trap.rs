@@ -142,17 +142,13 @@ fn in_processes(
             }
             News::Caught(new) => report.add(&new)?,
             News::Armed(coverage) => {
-                let until = |line: &str| {
-                    if armed_at.is_none() && line.starts_with("watching") {
-                        arguments.subject.until()
-                    } else {
-                        ""
-                    }
-                };
-                coverage
-                    .iter()
-                    .filter(|line| !said.contains(*line))
-                    .for_each(|line| warn(format_args!("{line}{}", until(line))));
+                for (index, line) in coverage.iter().enumerate().filter(|(_, line)| !said.contains(*line)) {
+                    let announces_start = armed_at.is_none() && index + 1 == coverage.len();
+                    warn(format_args!(
+                        "{line}{}",
+                        if announces_start { arguments.subject.until() } else { "" }
+                    ));
+                }
                 (said, armed_at) = (coverage, armed_at.or(Some(Instant::now())));
             }
         }

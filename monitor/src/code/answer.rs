@@ -22,7 +22,7 @@ const CALLER_SAVED: Facts = ARGUMENTS | RESULTS | 0b11 << 10 | FLAGS | OTHER_REG
 const MAX_ROUNDS: usize = 8;
 
 /// What the file knows of an instruction.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Role {
     pub gives_answer: bool,
     /// It calls a function of this file. Another file's, such as `printf`, is taken not to keep what it is given.
@@ -64,7 +64,7 @@ impl Answer {
             }
             if !changed {
                 let is_near = |(at, effect): (usize, &Effect)| {
-                    effect.carries(if effect.calls_own { holders[at] } else { 0 }, is_chosen[at])
+                    effect.carries(if effect.role.calls_own { holders[at] } else { 0 }, is_chosen[at])
                 };
                 let is_near = effects.iter().enumerate().map(is_near).collect();
                 return Some(Self { holders, decides, is_near });
@@ -100,28 +100,22 @@ struct Effect {
     writes: Facts,
     /// Places that lose what they held.
     clears: Facts,
-    gives_answer: bool,
-    calls_own: bool,
+    role: Role,
 }
 
 impl Effect {
     fn of(
         instruction: &Instruction,
-        Role { gives_answer, calls_own }: Role,
+        role: Role,
         bases: &[Register],
         factory: &mut InstructionInfoFactory,
     ) -> Self {
         if is_call(instruction) {
-            let (memory, results) = if calls_own || gives_answer { (MEMORY, RESULTS) } else { (0, RAX) };
-            return Self {
-                reads: ARGUMENTS | memory,
-                writes: results | memory,
-                clears: CALLER_SAVED,
-                calls_own,
-                gives_answer,
-            };
+            let (memory, results) =
+                if role.calls_own || role.gives_answer { (MEMORY, RESULTS) } else { (0, RAX) };
+            return Self { reads: ARGUMENTS | memory, writes: results | memory, clears: CALLER_SAVED, role };
         }
-        let (mut effect, info) = (Self { gives_answer, ..Self::default() }, factory.info(instruction));
+        let (mut effect, info) = (Self { role, ..Self::default() }, factory.info(instruction));
         for used in info.used_registers() {
             let register = used.register();
             match register.full_register() {
@@ -155,7 +149,7 @@ impl Effect {
     }
 
     fn carries(&self, holders: Facts, is_chosen: bool) -> bool {
-        self.gives_answer || is_chosen || holders & self.reads != 0
+        self.role.gives_answer || is_chosen || holders & self.reads != 0
     }
 
     fn apply(&self, holders: Facts, is_chosen: bool) -> Facts {

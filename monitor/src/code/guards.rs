@@ -102,8 +102,10 @@ impl Guards<'_> {
     }
 
     fn callee(&self, instruction: &Instruction) -> Option<usize> {
+        if instruction.flow_control() == FlowControl::Next {
+            return None;
+        }
         let target = match self.link(instruction) {
-            _ if instruction.flow_control() == FlowControl::Next => return None,
             Some(Link::To(target)) => target,
             _ => instruction.near_branch_target(),
         };
@@ -123,7 +125,8 @@ impl Guards<'_> {
     fn import(&self, instruction: &Instruction) -> Option<Link> {
         match self.called(instruction) {
             Some(callee) if self.is_stub(callee) => callee.import,
-            _ => self.link(instruction).filter(|_| instruction.flow_control() != FlowControl::Next),
+            _ if instruction.flow_control() == FlowControl::Next => None,
+            _ => self.link(instruction),
         }
     }
 

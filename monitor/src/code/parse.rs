@@ -1,7 +1,6 @@
 //! Reads an ELF file's sections, symbols, relocations and notes into a [`Binary`].
 
 use anyhow::{Context, Result, bail};
-
 use object::{
     Architecture, Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable,
     RelocationFlags, RelocationTarget, SectionFlags, SegmentFlags, SymbolFlags, SymbolKind, elf,

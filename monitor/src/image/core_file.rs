@@ -8,6 +8,7 @@ use object::{
 use std::{ops::Range, path::Path};
 
 use super::{Backing, FileOffset, Mapping, map};
+use crate::process::tracee::CODE_SEGMENT_64;
 
 /// The headers and the build ID lie within this much of a file, and a core keeps each file's first page.
 const IDENTITY_BYTES: usize = 1024;
@@ -91,13 +92,13 @@ impl<'a> Core<'a> {
         const INVALID_OPCODE: u64 = 6;
         let stack = self.bytes_at(sp & !7)?;
         // The saved registers end with rip, the flags, the selectors, an error code and the trap's number.
-        let frames = (0..HANDLER_STACK_WORDS).map_while(|at| {
+        let mut frames = (0..HANDLER_STACK_WORDS).map_while(|at| {
             Some([word(stack, at)?, word(stack, at + 2)?, word(stack, at + 3)?, word(stack, at + 4)?])
         });
         frames
-            .into_iter()
             .find(|&[_, selectors, error, trap]| {
-                (selectors as u16, error, trap) == (0x33, 0, INVALID_OPCODE) && selectors >> 48 == 0x2b
+                (selectors as u16, error, trap) == (CODE_SEGMENT_64 as u16, 0, INVALID_OPCODE)
+                    && selectors >> 48 == 0x2b
             })
             .map(|[ip, ..]| ip)
     }

@@ -59,7 +59,8 @@ pub fn open_named(pid: Option<u32>, path: &Path) -> Result<File> {
 /// Where a regular file is, if `root` were the root.
 pub fn resolve_within(root: &Path, path: &Path) -> Option<PathBuf> {
     if root == Path::new("/") {
-        return root.join(path).canonicalize().ok().filter(|real| real.is_file());
+        // Most paths are misses, which one call settles. Resolving takes one for each folder.
+        return Some(root.join(path)).filter(|path| path.is_file())?.canonicalize().ok();
     }
     let handle = look_within(root, path).ok().filter(is_regular)?;
     std::fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()

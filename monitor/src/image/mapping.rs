@@ -59,6 +59,10 @@ pub struct Mapping {
     pub backing: Backing,
 }
 
+fn read_maps<T>(pid: impl std::fmt::Display, parse: impl Fn(&[u8]) -> Option<T>) -> std::io::Result<Vec<T>> {
+    Ok(std::fs::read(format!("/proc/{pid}/maps"))?.split(|&byte| byte == b'\n').filter_map(parse).collect())
+}
+
 impl Mapping {
     pub fn file_offset(&self, address: u64) -> FileOffset {
         FileOffset(address.wrapping_sub(self.addresses.start).wrapping_add(self.offset.0))
@@ -72,22 +76,17 @@ impl Mapping {
 
     /// Those that have a permission, as /proc spells it.
     pub fn list_with(pid: impl std::fmt::Display, permission: u8) -> std::io::Result<Vec<Self>> {
-        let maps = std::fs::read(format!("/proc/{pid}/maps"))?;
-        Ok(maps.split(|&byte| byte == b'\n').filter_map(|line| Self::parse(line, permission)).collect())
+        read_maps(pid, |line| Self::parse(line, permission))
     }
 
     /// Each with whether its code can change without a system call: it is writable, or shared.
     pub fn list_with_change(pid: impl std::fmt::Display) -> std::io::Result<Vec<(Self, bool)>> {
-        let maps = std::fs::read(format!("/proc/{pid}/maps"))?;
         let can_change = |line: &[u8]| {
             line.split(|&byte| byte == b' ')
                 .nth(1)
                 .is_some_and(|permissions| permissions.iter().any(|letter| b"ws".contains(letter)))
         };
-        Ok(maps
-            .split(|&byte| byte == b'\n')
-            .filter_map(|line| Some((Self::parse(line, b'x')?, can_change(line))))
-            .collect())
+        read_maps(pid, |line| Some((Self::parse(line, b'x')?, can_change(line))))
     }
 
     fn parse(line: &[u8], permission: u8) -> Option<Self> {

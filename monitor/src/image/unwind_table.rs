@@ -3,7 +3,6 @@
 use gimli::{
     BaseAddresses, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian, UnwindSection,
 };
-
 use std::ops::Range;
 
 use super::{ElfAddress, elf::Elf, layout};

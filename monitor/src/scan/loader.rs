@@ -7,6 +7,7 @@ use std::{
     io::Read,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use super::{Input, libraries::Library};
@@ -20,6 +21,8 @@ use crate::{
 const LIB: [&str; 5] = ["lib/x86_64-linux-gnu", "lib/i386-linux-gnu", "lib32", "lib64", "lib"];
 
 const MAX_CONFIGURATIONS: usize = 256;
+
+static HOST_FOLDERS: LazyLock<Vec<Folder>> = LazyLock::new(|| system_folders("/".as_ref()));
 
 /// A folder, and the root that its links are relative to.
 #[derive(Clone, Debug)]
@@ -48,6 +51,14 @@ fn configured(root: &Path, file: &Path, seen: &mut HashSet<PathBuf>) -> Vec<Path
         }
     }
     folders
+}
+
+/// Those of ld.so.conf, and then the standard ones.
+fn system_folders(root: &Path) -> Vec<Folder> {
+    let standard =
+        LIB.into_iter().flat_map(|lib| [format!("/{lib}"), format!("/usr/{lib}")]).map(PathBuf::from);
+    let paths = configured(root, "/etc/ld.so.conf".as_ref(), &mut HashSet::new()).into_iter().chain(standard);
+    paths.map(|path| Folder { root: root.into(), path }).collect()
 }
 
 /// Whether `..` leads above where a relative path starts.
@@ -97,18 +108,12 @@ pub fn libraries(binary: &Binary, input: &Input, target: Option<&Cpu>) -> Vec<Li
         [of_list(binary.rpath.filter(|_| binary.runpath.is_none()).unwrap_or_default()), input.rpath.clone()]
             .concat();
     let from_environment = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let of_system = roots.iter().flat_map(|&root| {
-        let standard =
-            LIB.into_iter().flat_map(|lib| [format!("/{lib}"), format!("/usr/{lib}")]).map(PathBuf::from);
-        let paths =
-            configured(root, "/etc/ld.so.conf".as_ref(), &mut HashSet::new()).into_iter().chain(standard);
-        paths.map(move |path| Folder { root: root.into(), path })
-    });
     let folders = [
         if binary.runpath.is_none() { rpath.clone() } else { Vec::new() },
         of_list(from_environment.as_bytes()),
         of_list(binary.runpath.unwrap_or_default()),
-        of_system.collect(),
+        input.root.as_deref().map(system_folders).unwrap_or_default(),
+        HOST_FOLDERS.clone(),
         // A plug-in's libraries are often found through its program's search path.
         of_list(b"$ORIGIN"),
     ]

@@ -35,7 +35,7 @@ const WORKER_AGE: Duration = Duration::from_millis(300);
 
 pub enum News {
     Caught(Vec<Catch>),
-    /// All probes are set. It comes again when a library adds some.
+    /// All probes are set. It comes again when a library adds some. The last line says how many sites are watched.
     Armed(Vec<String>),
 }
 

@@ -58,7 +58,8 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse(); // A background job may start with these ignored, and the tests' programs would inherit that.
+    let arguments = Arguments::parse();
+    // A background job may start with these ignored, and the tests' programs would inherit that.
     // SAFETY: the default action involves no code of ours.
     unsafe {
         libc::signal(libc::SIGINT, libc::SIG_DFL);
