@@ -82,6 +82,33 @@ static void storm(void) {
     printf("%ld, elsewhere %d\n", total, strays > 1);
 }
 
+static int is_blocked(int signal) {
+    sigset_t mask;
+    sigprocmask(SIG_BLOCK, NULL, &mask);
+    return sigismember(&mask, signal);
+}
+
+// It gets its work done under two fast timers and another process's signals, and sees only its own mask.
+static void floods(void) {
+    int blocked = 0, status;
+    timer_t timer;
+    on(SIGALRM, count, SA_RESTART), on(SIGRTMIN, count, SA_RESTART), on(SIGUSR1, count, SA_RESTART);
+    pid_t sender = fork();
+    while (!sender) kill(getppid(), SIGUSR1), usleep(50);
+    timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGRTMIN}, &timer);
+    timer_settime(timer, 0, &(struct itimerspec){{0, 100000}, {0, 100000}}, NULL), every(70);
+    for (int i = 0; i < 10; i++) {
+        for (long enough = seen + 10; seen < enough;) {}
+        spin(1000000);
+        pid_t child = fork();
+        if (!child) _exit(is_blocked(SIGALRM) || is_blocked(SIGRTMIN));
+        waitpid(child, &status, 0);
+        blocked += status + is_blocked(SIGALRM) + is_blocked(SIGRTMIN) + is_blocked(SIGUSR1);
+    }
+    timer_delete(timer), every(0), kill(sender, SIGKILL), waitpid(sender, NULL, 0);
+    printf("%d blocked\n", blocked);
+}
+
 static void timers(void) {
     sigset_t all, none;
     sigfillset(&all), sigprocmask(SIG_SETMASK, &all, &none);
@@ -215,7 +242,7 @@ static void crash(void) { spin(1000), *(volatile long *)seen = 0; }
 
 int main(int total, char **words) {
 #define CASE(name) if (total > 1 && !strcmp(words[1], #name)) name();
-    CASE(threads) CASE(abandon) CASE(storm) CASE(faults) CASE(waits) CASE(family)
+    CASE(threads) CASE(abandon) CASE(storm) CASE(floods) CASE(faults) CASE(waits) CASE(family)
     CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash) CASE(timers) CASE(writes) CASE(timeouts)
     if (total > 2) pause();
     return 3;

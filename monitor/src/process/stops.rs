@@ -1,6 +1,9 @@
 //! Waits for traced threads to stop.
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use super::{
     launch,
@@ -28,6 +31,17 @@ pub const ANY: i32 = -1;
 /// The next stop of a thread, or of [`ANY`].
 pub fn wait(tid: i32) -> io::Result<(Tracee, Stop)> {
     wait_with(tid, 0)
+}
+
+/// The next stop of any thread. At the deadline, it fails as if interrupted.
+pub fn wait_until(deadline: Instant) -> io::Result<(Tracee, Stop)> {
+    loop {
+        let (tracee, stop) = wait_with(ANY, libc::WNOHANG)?;
+        if tracee.0 != 0 {
+            return Ok((tracee, stop));
+        }
+        signalling_thread(deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::Interrupted)?);
+    }
 }
 
 /// The kernel looks through every thread for a wait on any, which is slow among thousands.

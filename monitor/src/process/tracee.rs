@@ -51,6 +51,13 @@ pub struct SignalInfo {
     rest: [u64; 13],
 }
 
+impl SignalInfo {
+    /// The sender's PID, or the timer. They share the place of a fault's address.
+    pub fn source(&self) -> u32 {
+        self.address as u32
+    }
+}
+
 pub struct Start {
     program: String,
     failure: io::PipeReader,

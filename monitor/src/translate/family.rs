@@ -31,12 +31,18 @@ pub struct Origin {
     pid: Option<u32>,
     ip: u64,
     is_released: bool,
+    /// Its parent's own signal mask, where it has inherited another.
+    mask: Option<u64>,
 }
 
 impl Birth {
     pub fn has_parent(&self) -> bool {
         matches!(self, Self::Announced(_))
     }
+}
+
+pub fn is_clone(number: u64) -> bool {
+    matches!(number as i64, libc::SYS_clone | libc::SYS_clone3 | libc::SYS_fork | libc::SYS_vfork)
 }
 
 /// The flags of the call that these registers make.
@@ -72,6 +78,7 @@ impl Tracer {
             pid: has(libc::CLONE_THREAD).then_some(thread.pid),
             ip,
             is_released: space.is_released,
+            mask: thread.signals.muted.map(|(own, _)| own),
         };
         // The space must outlive its parent's exit.
         space.threads += usize::from(origin.space.is_some());
@@ -113,6 +120,7 @@ impl Tracer {
     fn adopt(&mut self, tracee: Tracee, origin: Origin, observer: &mut dyn Observer) -> Result<()> {
         let adopted = tracee.regs().map_err(Into::into).and_then(|regs| {
             let regs = Regs { rip: origin.ip, rcx: origin.ip, orig_rax: u64::MAX, gs_base: 0, ..regs };
+            origin.mask.map(|mask| tracee.swap_signal_mask(mask)).transpose()?;
             if origin.is_released {
                 return Ok(tracee.set_regs(&regs).and_then(|()| tracee.detach(0))?);
             }

@@ -11,6 +11,7 @@ mod cpuid;
 mod emit;
 mod enter;
 mod family;
+mod flood;
 mod region;
 mod signals;
 mod space;

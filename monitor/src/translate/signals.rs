@@ -2,49 +2,48 @@
 //! unwinders and core files see its own addresses.
 
 use anyhow::Result;
-use std::{
-    io,
-    time::{Duration, Instant},
-};
+use std::{io, time::Instant};
 
 use super::{
     Observer,
+    flood::{Flood, Mute},
     space::{Position, Space},
     syscalls::Call,
     tracer::Tracer,
 };
 use crate::process::{
     restarts::Restarts,
-    tracee::{Regs, SignalInfo, Tracee},
+    tracee::{Regs, Tracee},
 };
 
 const TRAP_TRACE: i32 = 2;
 const MAX_NESTING: usize = 64;
-/// A timer that fires this often in a row, each time before a handler's return has led anywhere, leaves the program no time to run.
-const FLOOD: u32 = 4;
-const SOON: Duration = Duration::from_millis(1);
 
-#[derive(Default)]
 pub struct Signals {
     /// Until the next stop shows whether a handler took it: the registers in the copy, and the program's own.
     delivering: Option<(Regs, Position)>,
     saved_mask: Option<u64>,
     /// The dirty state of the code that each running handler interrupted. A handler starts clean.
     pub interrupted: Vec<u32>,
-    /// Where in the copy the last handler returned to, and when.
-    pub returned: Option<(u64, Instant)>,
-    /// The last tick's signal and timer.
-    timer: (i32, u32),
-    flooding: u32,
     pub restarts: Restarts,
-    /// A timer's signal that waits for the next one to merge with, or else is sent again.
-    held: Option<SignalInfo>,
-    resent: Option<SignalInfo>,
+    pub flood: Flood,
+    /// The thread's own mask, and when it is due back.
+    pub muted: Option<(u64, Instant)>,
+    /// We have asked it to pause, which may find it in a system call by then.
+    pub is_pausing: bool,
 }
 
 impl Signals {
     pub fn new() -> Self {
-        Self { restarts: Restarts::with_transfers(), ..Self::default() }
+        Self {
+            delivering: None,
+            saved_mask: None,
+            interrupted: Vec::new(),
+            restarts: Restarts::with_transfers(),
+            flood: Flood::new(Instant::now()),
+            muted: None,
+            is_pausing: false,
+        }
     }
 
     pub fn block(&mut self, tracee: Tracee) -> io::Result<()> {
@@ -57,31 +56,23 @@ impl Signals {
         self.saved_mask.take().map_or(Ok(()), |mask| tracee.swap_signal_mask(mask).map(drop))
     }
 
-    pub fn send_held(&mut self, tracee: Tracee) {
-        if let Some(info) = self.held.take() {
-            (self.resent, self.flooding) = (Some(info), 0);
-            tracee.signal(info.number);
-        }
+    fn mute(&mut self, tracee: Tracee, Mute { signals, until }: Mute) -> io::Result<()> {
+        let own = tracee.swap_signal_mask(u64::MAX)?;
+        self.muted = Some((own, until));
+        tracee.swap_signal_mask(own | signals).map(drop)
     }
 
-    /// Whether to keep a signal back. Ticks that come faster than they are handled merge anyway.
-    fn holds_back(&mut self, tracee: Tracee, info: SignalInfo, regs: &Regs) -> io::Result<bool> {
-        if let Some(own) = self.resent.take_if(|own| own.number == info.number && info.code == libc::SI_TKILL)
-        {
-            return tracee.set_signal_info(own).map(|()| false);
+    pub fn unmute(&mut self, tracee: Tracee) -> io::Result<()> {
+        match (self.muted.take(), &mut self.saved_mask) {
+            (Some((own, _)), Some(saved)) => *saved = own,
+            (Some((own, _)), None) => drop(tracee.swap_signal_mask(own)?),
+            (None, _) => {}
         }
-        let is_tick = info.code == libc::SI_TIMER
-            || info.code == libc::SI_KERNEL
-                && matches!(info.number, libc::SIGALRM | libc::SIGPROF | libc::SIGVTALRM);
-        let timer_of = |info: &SignalInfo| (info.number, info.address as u32);
-        let is_same = std::mem::replace(&mut self.timer, timer_of(&info)) == timer_of(&info);
-        let is_stuck =
-            self.returned.is_some_and(|(address, time)| address == regs.rip && time.elapsed() < SOON);
-        self.flooding = if is_tick && is_same && is_stuck { self.flooding + 1 } else { 0 };
-        self.held.take_if(|held| is_tick && timer_of(held) == timer_of(&info));
-        let holds = self.flooding > FLOOD && self.held.is_none();
-        self.held = self.held.or(holds.then_some(info));
-        Ok(holds)
+        Ok(())
+    }
+
+    pub fn is_mute_over(&self) -> bool {
+        self.muted.is_some_and(|(_, until)| until <= Instant::now())
     }
 
     pub fn finish_delivery(
@@ -94,6 +85,7 @@ impl Signals {
         call: &mut Option<Call>,
     ) -> io::Result<()> {
         let Some((raw, position)) = self.delivering.take() else { return Ok(()) };
+        self.flood.on_delivered(Instant::now());
         if (regs.rip, regs.rsp) == (position.regs.rip, position.regs.rsp) {
             *regs = raw;
             if position.point.is_after_syscall && may_restart {
@@ -111,6 +103,22 @@ impl Signals {
 }
 
 impl Tracer {
+    /// Stops each thread whose mute is over. Gives when the next one ends.
+    pub(super) fn end_mutes(&mut self) -> Option<Instant> {
+        while let Some(&(until, tid)) = self.mutes.first() {
+            if Instant::now() < until {
+                return Some(until);
+            }
+            self.mutes.pop_first();
+            if let Some(thread) =
+                self.threads.get_mut(&Tracee(tid)).filter(|thread| thread.signals.is_mute_over())
+            {
+                thread.signals.is_pausing = Tracee(tid).interrupt().is_ok();
+            }
+        }
+        None
+    }
+
     pub(super) fn on_signal(
         &mut self,
         tracee: Tracee,
@@ -120,8 +128,7 @@ impl Tracer {
     ) -> Result<()> {
         let (mut info, (thread, space)) = (tracee.signal_info()?, self.parts(tracee)?);
         let (position, id, is_fault) = (space.position(regs, thread.area)?, thread.space, info.code > 0);
-        let offset = space.cache.region.offset_of(regs.rip);
-        let is_in_routine = offset.is_some_and(|offset| offset < super::region::STUBS.start);
+        let (offset, is_in_routine) = (space.cache.region.offset_of(regs.rip), space.is_in_routine(regs.rip));
         let obstacle = match signal {
             libc::SIGTRAP if info.code == TRAP_TRACE && offset.is_none() => Some(format!(
                 "simdtop cannot decode the instruction before {:x}, which may be APX or AVX10.2",
@@ -141,8 +148,15 @@ impl Tracer {
             return self.let_go(tracee, regs, 0, observer);
         }
         let signals = &mut thread.signals;
-        if !space.is_released && signals.holds_back(tracee, info, &regs)? {
-            return self.go_on(tracee, regs, observer);
+        // A call that it has interrupted must not return without its handler.
+        let may_wait = !space.is_released && !position.point.is_after_syscall;
+        if let Some(mute) = signals.flood.on_signal(&info, thread.pid, Instant::now()).filter(|_| may_wait) {
+            signals.mute(tracee, mute)?;
+            signals.flood.on_resume(Instant::now());
+            self.mutes.insert((mute.until, tracee.0));
+            self.place(tracee, regs)?;
+            // The kernel queues a blocked signal again.
+            return Ok(tracee.resume_to_syscall(signal)?);
         }
         if is_fault
             && info.address == regs.rip
@@ -156,6 +170,7 @@ impl Tracer {
         }
         tracee.set_regs(&position.regs)?;
         signals.delivering = Some((regs, position));
+        signals.flood.on_resume(Instant::now());
         // It pauses again at the handler's first instruction, or here if there is no handler.
         Ok(tracee.interrupt().and_then(|()| tracee.resume(signal))?)
     }

@@ -81,6 +81,10 @@ impl Space {
         self.cache.region.base + u64::from(offset)
     }
 
+    pub fn is_in_routine(&self, address: u64) -> bool {
+        self.cache.region.offset_of(address).is_some_and(|offset| offset < super::region::STUBS.start)
+    }
+
     /// A `syscall` instruction that is ours to use.
     pub fn syscall_at(&self) -> u64 {
         self.address(self.cache.routine.stopped - 2)

@@ -125,7 +125,6 @@ impl Tracer {
                     let own_ip = u64::from_le_bytes(own_ip);
                     let offset = space.cache.way_in(own_ip);
                     space.memory.write_all_at(&space.address(offset).to_le_bytes(), place)?;
-                    thread.signals.returned = Some((space.address(offset), std::time::Instant::now()));
                     thread.call = Some(Call::Return { at: regs.rip, frame: regs.rsp, own_ip });
                 }
 

@@ -9,9 +9,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Observer, Settings, family::Birth, signals::Signals, space::Space, syscalls::Call};
+use super::{
+    Observer, Settings,
+    family::{Birth, is_clone},
+    signals::Signals,
+    space::Space,
+    syscalls::Call,
+};
 use crate::process::{
-    stops::{Stop, Waiter},
+    stops::{Stop, Waiter, wait_until},
     ticker::{GRACE, Ticker},
     tracee::{Regs, Start, Tracee, gone, is_gone},
 };
@@ -38,6 +44,8 @@ pub struct Tracer {
     pub(super) next_space: usize,
     pub(super) threads: HashMap<Tracee, Thread>,
     pub(super) births: HashMap<Tracee, Birth>,
+    /// When each muted thread is due to hear its signals again.
+    pub(super) mutes: BTreeSet<(Instant, i32)>,
     /// Why some instructions went unseen.
     gaps: BTreeSet<String>,
     status: Option<u8>,
@@ -68,6 +76,7 @@ impl Tracer {
             next_space: 0,
             threads: HashMap::default(),
             births: HashMap::default(),
+            mutes: BTreeSet::new(),
             gaps: BTreeSet::new(),
             status: None,
             is_exiting: false,
@@ -104,7 +113,7 @@ impl Tracer {
             || !self.threads.is_empty()
             || self.births.values().any(Birth::has_parent)
         {
-            match self.waiter.next(self.threads.len()) {
+            match self.end_mutes().map_or_else(|| self.waiter.next(self.threads.len()), wait_until) {
                 Ok((tracee, stop)) => match self.on_stop(tracee, stop, observer) {
                     // It was killed meanwhile, and we will hear of that.
                     Err(error) if is_gone(&error) => {}
@@ -154,7 +163,6 @@ impl Tracer {
         if let Some((_, why)) = self.deadline.filter(|(time, _)| *time <= Instant::now()) {
             self.release_all(Some(why));
         }
-        self.threads.iter_mut().for_each(|(&tracee, thread)| thread.signals.send_held(tracee));
         observer.tick(&|| self.spaces.values().map(Space::instructions).sum())
     }
 
@@ -226,10 +234,23 @@ impl Tracer {
             thread.area,
             &mut thread.call,
         )?;
+        if stop == Stop::Paused && std::mem::take(&mut thread.signals.is_pausing) && may_restart {
+            thread.signals.restarts.on_signal(tracee, &mut regs, false);
+        }
         if thread.signals.restarts.is_waiting() {
             return Ok(self.place(tracee, regs).and_then(|()| tracee.resume_to_syscall(0))?);
         }
         let is_asking = regs.rip == space.address(space.cache.routine.stopped) && regs.rax == 0;
+        // A pending signal would turn a clone back at its start, for ever.
+        let stays_muted = match stop {
+            Stop::Cloned => true,
+            _ if thread.signals.is_mute_over() => false,
+            Stop::Syscall => space.is_in_routine(regs.rip) || is_clone(regs.orig_rax),
+            _ => stop == Stop::Signal(libc::SIGSTOP) && is_asking,
+        };
+        if !stays_muted {
+            thread.signals.unmute(tracee)?;
+        }
         match stop {
             Stop::Exiting => {
                 let position = space.position(regs, thread.area)?;
@@ -260,6 +281,7 @@ impl Tracer {
             Stop::Syscall => self.on_syscall_stop(tracee, regs, observer),
             Stop::Cloned => {
                 self.on_clone(tracee, &regs, observer)?;
+                self.parts(tracee)?.0.signals.unmute(tracee)?;
                 self.go_on(tracee, regs, observer)
             }
             _ => self.go_on(tracee, regs, observer),
@@ -267,7 +289,7 @@ impl Tracer {
     }
 
     /// Sets a thread's registers, within the copy.
-    fn place(&mut self, tracee: Tracee, mut regs: Regs) -> io::Result<()> {
+    pub(super) fn place(&mut self, tracee: Tracee, mut regs: Regs) -> io::Result<()> {
         let (thread, space) = self.parts(tracee)?;
         if space.cache.region.offset_of(regs.rip).is_none() {
             let offset = space.cache.way_in(regs.rip);
@@ -287,7 +309,8 @@ impl Tracer {
         if space.is_released {
             return self.let_go(tracee, regs, 0, observer);
         }
-        let awaits_call = matches!(thread.call, Some(Call::Remap { .. }));
+        let awaits_call = matches!(thread.call, Some(Call::Remap { .. })) || thread.signals.muted.is_some();
+        thread.signals.flood.on_resume(Instant::now());
         self.place(tracee, regs)?;
         Ok(if awaits_call { tracee.resume_to_syscall(0) } else { tracee.resume(0) }?)
     }
@@ -302,10 +325,10 @@ impl Tracer {
         let (thread, space) = self.parts(tracee)?;
         let position = space.position(regs, thread.area)?;
         thread.call.take().into_iter().try_for_each(|call| call.undo(space, &position))?;
+        thread.signals.unmute(tracee)?;
         thread.signals.unblock(tracee)?;
         tracee.set_regs(&Regs { gs_base: 0, ..position.regs })?;
         space.leave(&position);
-        thread.signals.send_held(tracee);
         tracee.detach(signal)?;
         self.drop_thread(tracee, observer)
     }

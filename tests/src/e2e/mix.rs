@@ -23,7 +23,7 @@ pub fn mix(scratch: &Scratch, command: &str) -> Result<Value> {
     let run = |prefix: &str| {
         scratch.shell(&format!("ulimit -c 0; {prefix} {command} 2>errors || echo status $?")).text()
     };
-    let (native, counted) = (run("")?, run("$simdtop mix -o mix.json --")?);
+    let (native, counted) = (run("")?, run("timeout --foreground -s KILL 600 $simdtop mix -o mix.json --")?);
     ensure!(
         native == counted,
         "{command}: {native} became {counted}{}",
@@ -109,9 +109,13 @@ fn awkward_programs_behave_as_they_do_natively() -> Result<()> {
 
 fn threads_signals_and_crashes_keep_counts_exact() -> Result<()> {
     let scratch = Scratch::with(BUILD)?;
-    for (case, expected) in
-        [("threads", 40 * 3_000_002), ("storm", 150_000_002), ("crash", 3002), ("family", 3002)]
-    {
+    for (case, expected) in [
+        ("threads", 40 * 3_000_002),
+        ("storm", 150_000_002),
+        ("floods", 10 * 3_000_002),
+        ("crash", 3002),
+        ("family", 3002),
+    ] {
         let mix = mix(&scratch, &format!("./dynamic {case}"))?;
         ensure!(
             mix["exact"] == true && in_function(&mix, "spin") == Some(expected),
