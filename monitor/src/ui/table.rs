@@ -224,14 +224,14 @@ impl<'a> Grid<'a> {
             .into_iter()
             .filter(|(_, is_empty)| *is_empty)
             .for_each(|(column, _)| drop_for(HOT_ROOM / 2, column));
-        [Column::License, Column::Ghz].into_iter().for_each(|column| drop_for(HOT_ROOM / 3, column));
-        for column in [
-            Column::Dirty,
-            Column::User,
-            Column::Share(Width::V128),
-            Column::Share(Width::Kernel),
-            Column::Share(Width::Scalar),
-        ] {
+        // The bar shows these two, and the last line has the user.
+        for width in [Width::V128, Width::Kernel] {
+            drop_for(HOT_ROOM * 2 / 3, Column::Share(width));
+        }
+        [Column::User, Column::License, Column::Ghz]
+            .into_iter()
+            .for_each(|column| drop_for(HOT_ROOM / 3, column));
+        for column in [Column::Dirty, Column::Share(Width::Scalar)] {
             drop_for(0, column);
         }
         let rest = width.saturating_sub(used(&columns));

@@ -22,7 +22,7 @@ fn the_table_and_its_keys() -> Result<()> {
     let _narrow = workload("named narrow").start()?;
     let terminal = Terminal::open(80, 24, "$simdtop -d 0.3")?;
     let has_first = |text: &str| terminal.wait_until(text, |screen| first_row(screen).contains(text));
-    let screen = has_first("v256_d")?;
+    let screen = has_first("v256_divide ")?;
     ensure!(
         first_row(&screen).contains(&format!("{} root", wide.pid())) && screen.contains("lost 0"),
         "{screen}"
