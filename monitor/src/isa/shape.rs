@@ -1,11 +1,12 @@
 //! What the code around a sample looks like, in a form that holds at any address.
 
-use iced_x86::{FlowControl, Mnemonic};
+use iced_x86::Mnemonic;
 use std::ops::Range;
 
 use super::{
+    effects::{Upper, upper_effect},
     width::{Width, Work, block_work},
-    window::{REACH, Window, backward_target, ends_run, jump_target},
+    window::{REACH, Window, backward_target, ends_block, ends_run, is_call, jump_target},
 };
 
 /// The address that windows are decoded at. It leaves room for any branch distance that matters.
@@ -60,6 +61,8 @@ impl Shape {
         for instruction in &decoded.instructions {
             shape.block_starts |= jump_target(instruction).map_or(0, |target| bit(offset(target)));
         }
+        // A call that no `vzeroupper` parts from a wide write passes vectors, and its block goes on after it.
+        let mut holds_vectors = false;
         for instruction in run {
             let (work, here) = (block_work(instruction), bit(offset(instruction.ip())));
             let at = offset(instruction.ip());
@@ -70,8 +73,14 @@ impl Shape {
                 shape.vectors[index] |= here;
                 shape.heavy |= if work.heavy { here } else { 0 };
             }
-            if instruction.flow_control() != FlowControl::Next {
+            holds_vectors = match upper_effect(instruction) {
+                Some(Upper::Dirties) => true,
+                Some(Upper::Cleans) => false,
+                _ => holds_vectors,
+            };
+            if ends_block(instruction) && !(holds_vectors && is_call(instruction)) {
                 shape.block_starts |= bit(offset(instruction.next_ip()));
+                holds_vectors = false;
             }
         }
         shape
@@ -159,6 +168,9 @@ mod tests {
             (format!("{pad} | 480fafc0 ffc9 75f8 c5fd5ec1"), Width::Scalar, "wide code after the loop"),
             (format!("{pad} | 480fafc0 c5fd5ec1 ffc9 75f8"), Width::Scalar, "before a wide loop"),
             (format!("{pad} c5fd5ec1 c3 | 480fafc0 c3"), Width::Scalar, "another function"),
+            (format!("{pad} c5fc1007 e800010000 | 480fafc0 c3"), Width::V256, "after a call with vectors"),
+            (format!("{pad} c5fc1007 c5f877 e800010000 | 480fafc0 c3"), Width::Scalar, "after another call"),
+            (format!("{pad} 7409 c5fc1007 e800010000 | 480fafc0 c3"), Width::Scalar, "past such a call"),
             (format!("{pad} | d5110101"), Width::Unknown, "APX"),
             (format!("{pad} | 90 d5110101 {pad}"), Width::Unknown, "APX later in the block"),
         ] {

@@ -1,6 +1,6 @@
 //! Decodes the bytes on both sides of a sampled instruction.
 
-use iced_x86::{Decoder, DecoderError, DecoderOptions, FlowControl, Instruction};
+use iced_x86::{Decoder, DecoderError, DecoderOptions, EncodingKind, FlowControl, Instruction};
 
 use super::Listing;
 
@@ -8,6 +8,10 @@ use super::Listing;
 pub const REACH: usize = 64;
 /// Decoding that starts inside an instruction has almost always found the true boundaries after this many bytes.
 const SYNC_BYTES: usize = 12;
+/// The first bytes of EVEX and VEX instructions.
+const VECTOR_PREFIXES: [u8; 3] = [0x62, 0xc4, 0xc5];
+/// A wrong start gives one such instruction by chance, and a constant has room for two.
+const CONVINCING_VECTORS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mode {
@@ -80,30 +84,41 @@ impl<'a> Window<'a> {
 
     fn decode_before(&self, decoder: &mut Decoder, base: u64, sure_start: Option<usize>) -> Vec<Instruction> {
         let mut before = Vec::with_capacity(48);
-        // Starts that lead into an earlier, failed attempt fail too, so the search is linear.
+        // Each place is decoded once, so the search is linear. Gives where it ended.
         let mut visited = 0_u64;
-        let mut lands_on_sample = |start: usize, before: &mut Vec<Instruction>| {
-            before.clear();
+        let mut walk = |start: usize, found: &mut Vec<Instruction>| {
+            found.clear();
             seek(decoder, base, start);
-            while decoder.position() < self.at {
-                let bit = 1 << decoder.position();
-                let repeats = visited & bit != 0;
-                visited |= bit;
-                let instruction = decoder.decode();
-                if repeats || instruction.is_invalid() {
-                    return false;
-                }
-                before.push(instruction);
+            while decoder.position() < self.at && visited & 1 << decoder.position() == 0 {
+                visited |= 1 << decoder.position();
+                found.push(Some(decoder.decode()).filter(|instruction| !instruction.is_invalid())?);
             }
-            decoder.position() == self.at
+            Some(decoder.position())
         };
-        if sure_start.is_some_and(|start| start <= self.at && lands_on_sample(start, &mut before)) {
+        if sure_start.is_some_and(|start| start <= self.at && walk(start, &mut before) == Some(self.at)) {
             return before;
         }
-        let Some(start) = (0..self.at).find(|&start| lands_on_sample(start, &mut before)) else {
+        let Some(start) = (0..self.at).find(|&start| walk(start, &mut before) == Some(self.at)) else {
             return Vec::new();
         };
-        before.retain(|instruction| instruction.ip().wrapping_sub(base) as usize >= start + SYNC_BYTES);
+        let place = |instruction: &Instruction| instruction.ip().wrapping_sub(base) as usize;
+        before.retain(|instruction| place(instruction) >= start + SYNC_BYTES);
+
+        // A row of vector instructions is so regular that a wrong start can stay out of step to its end.
+        let vectors =
+            |row: &[Instruction]| row.iter().filter(|one| one.encoding() != EncodingKind::Legacy).count();
+        let mut rival = Vec::new();
+        for other in
+            (start + SYNC_BYTES..self.at).filter(|&other| VECTOR_PREFIXES.contains(&self.bytes[other]))
+        {
+            let joins = |end| before.iter().map(place).chain([self.at]).position(|known| known == end);
+            if let Some(joint) = walk(other, &mut rival).and_then(joins)
+                && vectors(&rival) >= vectors(&before[..joint]) + CONVINCING_VECTORS
+            {
+                before.splice(..joint, rival);
+                break;
+            }
+        }
         before
     }
 }
@@ -153,6 +168,19 @@ pub(crate) mod tests {
     pub fn hex(text: &str) -> Vec<u8> {
         let digits = text.replace(' ', "");
         (0..digits.len()).step_by(2).map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap()).collect()
+    }
+
+    #[test]
+    fn a_row_of_evex_instructions_is_not_read_out_of_step() {
+        // Each is `vfmadd231pd zmm{rne-sae}`. From its fourth byte on it reads as one `sbb`, as long again.
+        let code = hex(&format!("{} 85d2 c3", "6272bd18b8db".repeat(20)));
+        for ip in (66..=120).step_by(6).chain([122]) {
+            let decoded = Window::new(&code, ip, Mode::Bits64).decode(ip as u64).unwrap();
+            assert!(
+                decoded.at >= 7 && decoded.instructions[..decoded.at].iter().all(|one| one.ip() % 6 == 0),
+                "{ip}"
+            );
+        }
     }
 
     #[test]
