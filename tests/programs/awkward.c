@@ -105,8 +105,15 @@ static void floods(void) {
         waitpid(child, &status, 0);
         blocked += status + is_blocked(SIGALRM) + is_blocked(SIGRTMIN) + is_blocked(SIGUSR1);
     }
-    timer_delete(timer), every(0), kill(sender, SIGKILL), waitpid(sender, NULL, 0);
-    printf("%d blocked\n", blocked);
+    timer_delete(timer), kill(sender, SIGKILL), waitpid(sender, NULL, 0);
+    // Its waits end under signals that it ignores, too.
+    int ends[2], polls = epoll_create1(0);
+    if (pipe(ends)) return;
+    epoll_ctl(polls, EPOLL_CTL_ADD, ends[0], &(struct epoll_event){.events = EPOLLIN});
+    signal(SIGALRM, SIG_IGN), every(10);
+    if (!fork()) usleep(20000), _exit(write(ends[1], "", 1));
+    printf("%d blocked, %d slept, ", blocked, usleep(5000));
+    printf("%d ready\n", epoll_wait(polls, &(struct epoll_event){0}, 1, -1));
 }
 
 static void timers(void) {

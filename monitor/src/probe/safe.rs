@@ -35,8 +35,8 @@ pub fn trap_on(instruction: &Instruction) -> Option<Trap> {
         || matches!(instruction.mnemonic(), Popf | Popfq | Pushf | Pushfq | Syscall | Sysenter)
         || matches!(instruction.flow_control(), FlowControl::Interrupt | FlowControl::Exception | FlowControl::XbeginXabortXend)
         // Older kernels take `xchg rax, r8` for a no-op.
-|| instruction.mnemonic() == Mnemonic::Xchg
-// Newer kernels turn a long no-op into a call, which writes to the red zone.
+        || instruction.mnemonic() == Mnemonic::Xchg
+        // Newer kernels turn a long no-op into a call, which writes to the red zone.
         || instruction.mnemonic() == Mnemonic::Nop && instruction.len() >= 5;
     let is_emulated = matches!(instruction.code(), Code::Push_r64 | Code::Nopd | Code::Call_rel32_64)
         || instruction.is_jmp_short_or_near()

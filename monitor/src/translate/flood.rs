@@ -10,8 +10,11 @@ use crate::process::tracee::SignalInfo;
 
 /// So many from one source, with no time to run between them, are a flood and not a queue.
 const REPEATS: u32 = 4;
-/// From one delivery to the next, in stops. A delivery takes about a third of them.
+/// The time that the thread gets between rounds of deliveries, in stops. A delivery takes five to ten.
 const SLICE_STOPS: u32 = 20;
+/// A thread that is back within this many stops has had no time to run.
+const BRIEF_STOPS: u32 = 4;
+const CHEAPEST_STOP: Duration = Duration::from_micros(10);
 const SHORTEST_SLICE: Duration = Duration::from_millis(1);
 const LONGEST_SLICE: Duration = Duration::from_millis(50);
 /// A fault while its signal is blocked takes the handler away, and the last two act when they are sent.
@@ -36,11 +39,19 @@ pub struct Mute {
 /// Of one thread.
 pub struct Flood {
     resumed: Instant,
-    delivered: Instant,
-    /// What it took to resume the thread and hear from it again, when it ran no instruction.
+    stopped: Instant,
+    /// When a signal was last delivered, or its handler returned.
+    handled: Instant,
+    /// What it takes to resume the thread and hear from it again, when it runs no instruction.
     stop_cost: Duration,
+    /// A mask of the signals that were delivered since the last slice.
+    served: u64,
     /// By signal, and timer or sender, since the thread last had time to run.
     repeats: HashMap<(i32, u32), u32>,
+}
+
+pub fn mask_of(signal: i32) -> u64 {
+    1 << (signal - 1)
 }
 
 /// Whether it comes at a pace of its own. A process may count on taking those that it sends itself, or has queued.
@@ -53,30 +64,54 @@ fn is_unbidden(info: &SignalInfo, pid: u32) -> bool {
 
 impl Flood {
     pub fn new(now: Instant) -> Self {
-        Self { resumed: now, delivered: now, stop_cost: Duration::ZERO, repeats: HashMap::default() }
+        Self {
+            resumed: now,
+            stopped: now,
+            handled: now,
+            stop_cost: CHEAPEST_STOP,
+            served: 0,
+            repeats: HashMap::default(),
+        }
     }
 
     pub fn on_resume(&mut self, now: Instant) {
         self.resumed = now;
     }
 
+    /// The calls below are about this stop.
+    pub fn on_stop(&mut self, now: Instant) {
+        self.stopped = now;
+    }
+
     /// At the stop that follows a delivery at once.
-    pub fn on_delivered(&mut self, now: Instant) {
-        (self.stop_cost, self.delivered) = (now - self.resumed, now);
+    pub fn on_delivered(&mut self, signal: i32) {
+        // One odd stop moves it only a little.
+        let measured = (self.stopped - self.resumed).clamp(self.stop_cost * 3 / 4, self.stop_cost * 2);
+        (self.stop_cost, self.handled) = (measured.max(CHEAPEST_STOP), self.stopped);
+        self.served |= mask_of(signal);
+    }
+
+    pub fn on_return(&mut self) {
+        self.handled = self.stopped;
     }
 
     /// Gives a mute if this signal must wait.
-    pub fn on_signal(&mut self, info: &SignalInfo, pid: u32, now: Instant) -> Option<Mute> {
-        if now - self.resumed > 2 * self.stop_cost {
+    pub fn on_signal(&mut self, info: &SignalInfo, pid: u32) -> Option<Mute> {
+        if self.stopped - self.resumed > BRIEF_STOPS * self.stop_cost {
             self.repeats.clear();
+        }
+        let until = self.handled + (SLICE_STOPS * self.stop_cost).clamp(SHORTEST_SLICE, LONGEST_SLICE);
+        if until <= self.stopped {
+            self.served = 0;
         }
         let repeats = is_unbidden(info, pid).then(|| self.repeats.entry((info.number, info.source())))?;
         let floods = *repeats.and_modify(|count| *count = count.saturating_add(1)).or_default() >= REPEATS;
-        let until = self.delivered + (SLICE_STOPS * self.stop_cost).clamp(SHORTEST_SLICE, LONGEST_SLICE);
-        let flooding = self.repeats.iter().filter(|(_, count)| **count >= REPEATS);
-        (floods && now < until).then(|| Mute {
-            signals: flooding.fold(0, |mask, ((number, _), _)| mask | 1 << (number - 1)),
-            until,
+        (floods && self.served & mask_of(info.number) != 0).then(|| {
+            let flooding = self.repeats.iter().filter(|(_, count)| **count >= REPEATS);
+            Mute {
+                signals: self.served & flooding.fold(0, |mask, ((number, _), _)| mask | mask_of(*number)),
+                until,
+            }
         })
     }
 }
@@ -97,10 +132,12 @@ mod tests {
             (info.number, info.code, info.address) = (number, code, source.into());
             flood.on_resume(now);
             now += gap + STOP;
-            let mute = flood.on_signal(&info, PID, now);
+            flood.on_stop(now);
+            let mute = flood.on_signal(&info, PID);
             flood.on_resume(now);
             now = mute.map_or(now + STOP, |mute| mute.until);
-            mute.is_none().then(|| flood.on_delivered(now));
+            flood.on_stop(now);
+            mute.is_none().then(|| flood.on_delivered(number));
             mute.map(|mute| mute.signals)
         };
         signals.filter_map(take).collect()
@@ -109,10 +146,14 @@ mod tests {
     #[test]
     fn a_flood_gets_one_delivery_a_slice() {
         let tick = (libc::SIGALRM, libc::SI_KERNEL, 0);
-        assert_eq!(mutes(Duration::ZERO, std::iter::repeat_n(tick, 24)), [1 << 13; 10]);
-        let both = mutes(Duration::ZERO, [tick, (34, libc::SI_TIMER, 1)].into_iter().cycle().take(24));
-        assert_eq!(both.last(), Some(&(1 << 13 | 1 << 33)));
-        assert_eq!(mutes(3 * STOP, std::iter::repeat_n(tick, 24)), [0; 0]);
+        let count = |signals: &[(i32, i32, u32)], length| {
+            mutes(Duration::ZERO, signals.iter().copied().cycle().take(length))
+        };
+        assert_eq!(count(&[tick], 60)[count(&[tick], 40).len()..], [1 << 13; 10]);
+        // Each of two gets its turn.
+        let both = [tick, (34, libc::SI_TIMER, 1)];
+        assert_eq!(count(&both, 70)[count(&both, 40).len()..], [1 << 13 | 1 << 33; 10]);
+        assert_eq!(mutes(4 * STOP, std::iter::repeat_n(tick, 24)), [0; 0]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::{io, time::Instant};
 
 use super::{
     Observer,
-    flood::{Flood, Mute},
+    flood::{Flood, Mute, mask_of},
     space::{Position, Space},
     syscalls::Call,
     tracer::Tracer,
@@ -20,8 +20,10 @@ const TRAP_TRACE: i32 = 2;
 const MAX_NESTING: usize = 64;
 
 pub struct Signals {
-    /// Until the next stop shows whether a handler took it: the registers in the copy, and the program's own.
-    delivering: Option<(Regs, Position)>,
+    /// Until the next stop shows whether a handler took it: the signal, the registers in the copy, and the program's own.
+    delivering: Option<(i32, Regs, Position)>,
+    /// A mask of the signals that had no handler when they last came.
+    ignored: u64,
     saved_mask: Option<u64>,
     /// The dirty state of the code that each running handler interrupted. A handler starts clean.
     pub interrupted: Vec<u32>,
@@ -37,6 +39,7 @@ impl Signals {
     pub fn new() -> Self {
         Self {
             delivering: None,
+            ignored: 0,
             saved_mask: None,
             interrupted: Vec::new(),
             restarts: Restarts::with_transfers(),
@@ -84,15 +87,17 @@ impl Signals {
         area: usize,
         call: &mut Option<Call>,
     ) -> io::Result<()> {
-        let Some((raw, position)) = self.delivering.take() else { return Ok(()) };
-        self.flood.on_delivered(Instant::now());
+        let Some((signal, raw, position)) = self.delivering.take() else { return Ok(()) };
+        self.flood.on_delivered(signal);
         if (regs.rip, regs.rsp) == (position.regs.rip, position.regs.rsp) {
+            self.ignored |= mask_of(signal);
             *regs = raw;
             if position.point.is_after_syscall && may_restart {
                 self.restarts.on_signal(tracee, regs, false);
             }
             return Ok(());
         }
+        self.ignored &= !mask_of(signal);
         self.restarts.on_signal(tracee, regs, true);
         space.leave(&position);
         call.take().into_iter().try_for_each(|call| call.undo(space, &position))?;
@@ -122,7 +127,7 @@ impl Tracer {
     pub(super) fn on_signal(
         &mut self,
         tracee: Tracee,
-        regs: Regs,
+        mut regs: Regs,
         signal: i32,
         observer: &mut dyn Observer,
     ) -> Result<()> {
@@ -149,10 +154,13 @@ impl Tracer {
         }
         let signals = &mut thread.signals;
         // A call that it has interrupted must not return without its handler.
-        let may_wait = !space.is_released && !position.point.is_after_syscall;
-        if let Some(mute) = signals.flood.on_signal(&info, thread.pid, Instant::now()).filter(|_| may_wait) {
+        let is_in_call = position.point.is_after_syscall;
+        let may_wait = !space.is_released && (!is_in_call || signals.ignored & mask_of(signal) != 0);
+        if let Some(mute) = signals.flood.on_signal(&info, thread.pid).filter(|_| may_wait) {
             signals.mute(tracee, mute)?;
-            signals.flood.on_resume(Instant::now());
+            if is_in_call {
+                signals.restarts.on_signal(tracee, &mut regs, false);
+            }
             self.mutes.insert((mute.until, tracee.0));
             self.place(tracee, regs)?;
             // The kernel queues a blocked signal again.
@@ -168,9 +176,9 @@ impl Tracer {
         if space.is_released {
             return self.let_go(tracee, regs, signal, observer);
         }
-        tracee.set_regs(&position.regs)?;
-        signals.delivering = Some((regs, position));
         signals.flood.on_resume(Instant::now());
+        tracee.set_regs(&position.regs)?;
+        signals.delivering = Some((signal, regs, position));
         // It pauses again at the handler's first instruction, or here if there is no handler.
         Ok(tracee.interrupt().and_then(|()| tracee.resume(signal))?)
     }

@@ -127,7 +127,7 @@ impl Tracer {
                     space.memory.write_all_at(&space.address(offset).to_le_bytes(), place)?;
                     thread.call = Some(Call::Return { at: regs.rip, frame: regs.rsp, own_ip });
                 }
-
+                thread.signals.flood.on_return();
                 space.cache.region.set_dirty(thread.area, thread.signals.interrupted.pop().unwrap_or(0))?;
             }
             _ => {}

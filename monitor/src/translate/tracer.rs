@@ -224,6 +224,7 @@ impl Tracer {
         }
         let mut regs = tracee.regs()?;
         let (thread, space) = self.parts(tracee)?;
+        thread.signals.flood.on_stop(Instant::now());
         thread.signals.restarts.on_stop(tracee, stop, &mut regs);
         let may_restart = stop == Stop::Paused && !space.is_released;
         thread.signals.finish_delivery(
@@ -237,9 +238,6 @@ impl Tracer {
         if stop == Stop::Paused && std::mem::take(&mut thread.signals.is_pausing) && may_restart {
             thread.signals.restarts.on_signal(tracee, &mut regs, false);
         }
-        if thread.signals.restarts.is_waiting() {
-            return Ok(self.place(tracee, regs).and_then(|()| tracee.resume_to_syscall(0))?);
-        }
         let is_asking = regs.rip == space.address(space.cache.routine.stopped) && regs.rax == 0;
         // A pending signal would turn a clone back at its start, for ever.
         let stays_muted = match stop {
@@ -250,6 +248,9 @@ impl Tracer {
         };
         if !stays_muted {
             thread.signals.unmute(tracee)?;
+        }
+        if thread.signals.restarts.is_waiting() {
+            return Ok(self.place(tracee, regs).and_then(|()| tracee.resume_to_syscall(0))?);
         }
         match stop {
             Stop::Exiting => {
@@ -300,6 +301,7 @@ impl Tracer {
         if tracee.is_exiting() {
             return Err(gone());
         }
+        thread.signals.flood.on_resume(Instant::now());
         tracee.set_regs(&regs)
     }
 
@@ -310,7 +312,6 @@ impl Tracer {
             return self.let_go(tracee, regs, 0, observer);
         }
         let awaits_call = matches!(thread.call, Some(Call::Remap { .. })) || thread.signals.muted.is_some();
-        thread.signals.flood.on_resume(Instant::now());
         self.place(tracee, regs)?;
         Ok(if awaits_call { tracee.resume_to_syscall(0) } else { tracee.resume(0) }?)
     }
