@@ -91,6 +91,16 @@ kernel v512_sqrt
     vzeroupper
 end v512_sqrt
 
+# A search with two exits. On Zen 5 nearly every sample lands on `dec`, in a block of its own.
+kernel v512_search
+    vpxord zmm0, zmm0, zmm0
+1:  vpcmpgtb k0, zmm0, zmm0
+    kortestq k0, k0
+    jnz 2f
+    again
+2:  vzeroupper
+end v512_search
+
 kernel v512_multiply
 1:  vpmulld zmm0, zmm0, zmm0
     vpmulld zmm1, zmm1, zmm1

@@ -1,12 +1,12 @@
 //! What the code around a sample looks like, in a form that holds at any address.
 
-use iced_x86::Mnemonic;
+use iced_x86::{Instruction, Mnemonic};
 use std::ops::Range;
 
 use super::{
     effects::{Upper, upper_effect},
     width::{Width, Work, block_work},
-    window::{REACH, Window, backward_target, ends_block, ends_run, is_call, jump_target},
+    window::{REACH, Window, backward_target, ends_block, ends_run, is_call, jump_target, stops},
 };
 
 /// The address that windows are decoded at. It leaves room for any branch distance that matters.
@@ -23,6 +23,7 @@ pub struct Shape {
     /// Offsets from the sample. Empty when it cannot be decoded.
     run: Range<i32>,
     loop_head: Option<i32>,
+    straight_loop_entry: Option<i32>,
     ends_unknown: bool,
     nearest_wide: Option<(i8, Mnemonic)>,
 }
@@ -46,15 +47,42 @@ fn bits(span: &Range<i32>) -> u128 {
     bit(span.end).wrapping_sub(bit(span.start))
 }
 
+/// Where the sample's loop is entered, if it is all in sight and has early exits, but no other branch or call.
+fn straight_loop_entry(window: &Window, run: &[Instruction]) -> Option<u64> {
+    let (last, rest) = run.split_last()?;
+    let head = backward_target(last).filter(|&head| head <= ORIGIN)?;
+    let body = &rest[rest.iter().position(|instruction| instruction.ip() == head)?..];
+    let mut branches = body.iter().filter(|instruction| ends_block(instruction)).peekable();
+    branches.peek()?;
+    branches.all(|branch| jump_target(branch) > Some(last.ip())).then(|| {
+        let jump = window.last_before(head, ORIGIN).filter(stops).as_ref().and_then(jump_target);
+        jump.filter(|target| (head..=last.ip()).contains(target)).unwrap_or(head)
+    })
+}
+
 impl Shape {
     pub fn of(window: &Window) -> Self {
         let Some(decoded) = window.decode(ORIGIN) else { return Self::default() };
-        let first = decoded.instructions[..decoded.at].iter().rposition(ends_run).map_or(0, |end| end + 1);
+        // An inner loop ends the run only if no loop in sight goes round both it and the sample.
+        let outer_head = decoded
+            .instructions
+            .last()
+            .and_then(backward_target)
+            .filter(|&head| head >= decoded.instructions[0].ip());
+        let ends = |instruction: &Instruction| {
+            if outer_head.is_some_and(|head| head <= instruction.ip()) {
+                stops(instruction)
+            } else {
+                ends_run(instruction)
+            }
+        };
+        let first = decoded.instructions[..decoded.at].iter().rposition(ends).map_or(0, |end| end + 1);
         let run = &decoded.instructions[first..];
         let (Some(head), Some(last)) = (run.first(), run.last()) else { return Self::default() };
         let mut shape = Self {
             run: offset(head.ip())..offset(last.next_ip()),
             loop_head: backward_target(last).map(offset),
+            straight_loop_entry: straight_loop_entry(window, run).map(offset),
             ends_unknown: decoded.ends_unknown,
             ..Self::default()
         };
@@ -94,6 +122,17 @@ impl Shape {
     /// The target of the backward branch that ends the run. It may lie outside the window.
     pub fn loop_head(&self) -> Option<i32> {
         self.loop_head
+    }
+
+    /// Whether each full round of the sample's loop runs all of its blocks.
+    pub fn is_in_straight_loop(&self) -> bool {
+        self.straight_loop_entry.is_some()
+    }
+
+    /// Whether such a loop can reach the block `later` only through the block `earlier`.
+    pub fn always_precedes(&self, earlier: &Reading, later: &Reading) -> bool {
+        let turn = |block: &Reading| Some((block.span.end <= self.straight_loop_entry?, block.span.end));
+        turn(earlier) < turn(later)
     }
 
     /// The part of the run that shares the sample's loop. `other_heads` are loop heads that other

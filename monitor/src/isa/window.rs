@@ -1,6 +1,6 @@
 //! Decodes the bytes on both sides of a sampled instruction.
 
-use iced_x86::{Decoder, DecoderError, DecoderOptions, EncodingKind, FlowControl, Instruction};
+use iced_x86::{Decoder, DecoderError, DecoderOptions, EncodingKind, FlowControl, Instruction, Mnemonic};
 
 use super::Listing;
 
@@ -80,6 +80,14 @@ impl<'a> Window<'a> {
         let at = instructions.len();
         instructions.append(&mut after);
         Some(Decoded { instructions, at, ends_unknown })
+    }
+
+    /// The last instruction before `address` that is not padding, if the sampled one is at `ip`.
+    pub(super) fn last_before(&self, address: u64, ip: u64) -> Option<Instruction> {
+        let base = ip.wrapping_sub(self.at as u64);
+        let earlier = Self { at: self.at.min(address.wrapping_sub(base) as usize), ..*self };
+        let before = earlier.decode_before(&mut super::decoder(self.bytes, base, self.mode), base, None);
+        before.into_iter().rfind(|instruction| instruction.mnemonic() != Mnemonic::Nop)
     }
 
     fn decode_before(&self, decoder: &mut Decoder, base: u64, sure_start: Option<usize>) -> Vec<Instruction> {

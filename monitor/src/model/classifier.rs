@@ -8,6 +8,8 @@ use crate::isa::{Shape, Width, Work};
 const BATCH: usize = 1024;
 /// A block is glue for wider blocks nearby when it has at most this many times their samples.
 const GLUE_RATIO: usize = 3;
+/// A loop that skips nothing runs its blocks equally often, yet 99% of its samples can land in one.
+const STRAIGHT_LOOP_RATIO: usize = 1000;
 /// With this many samples in a block, the batch is evidence enough, and the past is left out.
 const ENOUGH_SAMPLES: usize = 24;
 
@@ -90,7 +92,8 @@ impl Evidence<'_> {
         if own.work.width == Width::Unknown || shape.widest(&run).width <= own.work.width {
             return own.work;
         }
-        let seen = if count(&self.batch, ip, &own.span) >= ENOUGH_SAMPLES {
+        let ratio = if shape.is_in_straight_loop() { STRAIGHT_LOOP_RATIO } else { GLUE_RATIO };
+        let seen = if ratio == GLUE_RATIO && count(&self.batch, ip, &own.span) >= ENOUGH_SAMPLES {
             &self.batch
         } else {
             if self.sorted_history.is_empty() {
@@ -102,13 +105,15 @@ impl Evidence<'_> {
         let own_samples = count(seen, ip, &own.span);
         let wider = Width::VECTORS.into_iter().rev().take_while(|&width| width > own.work.width);
         for width in wider {
-            let (mut samples, mut heavy) = (0, false);
+            let (mut samples, mut has_run, mut heavy) = (0, false, false);
             for block in shape.blocks(&run).filter(|block| block.work.width == width) {
-                let in_block = count(seen, ip, &block.span);
+                let (in_block, precedes) =
+                    (count(seen, ip, &block.span), shape.always_precedes(&block, &own));
                 samples += in_block;
-                heavy |= block.work.heavy && in_block > 0;
+                has_run |= precedes;
+                heavy |= block.work.heavy && (in_block > 0 || precedes);
             }
-            if samples > 0 && samples * GLUE_RATIO >= own_samples {
+            if has_run || samples > 0 && samples * ratio >= own_samples {
                 return Work { width, heavy };
             }
         }
@@ -151,6 +156,35 @@ mod tests {
         assert_eq!(wide_share(&code, &trace(1, 5000, 0.0, wide, glue), 499), 0.0);
         assert!(wide_share(&code, &trace(1, 5000, 0.02, wide, glue), 499) < 0.03);
         assert_eq!(wide_share(&code, &trace(1, 5000, 0.6, wide, glue), 499), 1.0);
+    }
+
+    #[test]
+    fn a_search_loop_is_wide_wherever_its_samples_land() {
+        // top: vpcmpeqb k0,zmm; kortestq; jne out; add; cmp; jl top
+        let wide_first = "62f17d4874040f c4e1f898c0 750d 4883c140 4839f1 7ce9";
+        // top: add; cmp; jle out; vpcmpeqb k0,zmm; kortestq; je top
+        let wide_last = "4883c240 4839d6 7e1f 62f17d48740417 c4e1f898c0 74e9";
+        // The way in, the loop, its wide and scalar places, and whether the scalar block can run alone.
+        for (entry, body, wide, scalar, may_skip) in [
+            ("9090 9090", wide_first, 12, 14, false),
+            ("eb10 6690", wide_first, 12, 14, true),
+            ("9090 9090", wide_last, 16, 0, true),
+            ("eb0b 6690", wide_last, 16, 0, false),
+        ] {
+            let code = hex(&format!("{} {entry} {body}", "90".repeat(16)));
+            let share = |chance| wide_share(&code, &trace(4, 5000, chance, 20 + wide, 20 + scalar), 499);
+            assert!(share(0.007) > 0.89, "{entry} {body}");
+            assert_eq!(share(0.0), if may_skip { 0.0 } else { 1.0 }, "{entry} {body}");
+        }
+    }
+
+    #[test]
+    fn glue_reaches_over_an_inner_loop() {
+        // top: vpmovmskb eax,ymm0; test; jz skip; bits: blsr; jnz bits; skip: dec; jnz top
+        let code = hex("c5fdd7c0 85c0 7407 c4e278f3c8 75f9 ffc9 75ed");
+        assert_eq!(wide_share(&code, &trace(5, 5000, 0.5, 0, 15), 499), 1.0);
+        // The inner loop is judged alone.
+        assert!(wide_share(&code, &trace(5, 5000, 0.5, 0, 13), 499) < 0.55);
     }
 
     #[test]

@@ -8,6 +8,7 @@ tests![
     a_wide_add_after_a_scalar_divide_is_wide,
     a_load_that_misses_the_cache_is_wide,
     a_square_root_loop_is_512_bit,
+    a_search_loop_is_512_bit,
     a_mixture_of_widths,
     a_mixture_with_512_bits,
     generated_code,
@@ -53,6 +54,11 @@ fn a_load_that_misses_the_cache_is_wide() -> Result<()> {
 fn a_square_root_loop_is_512_bit() -> Result<()> {
     need_avx512()?;
     check("v512_sqrt").map(drop)
+}
+
+fn a_search_loop_is_512_bit() -> Result<()> {
+    need_avx512()?;
+    check("v512_search").map(drop)
 }
 
 fn a_mixture_of_widths() -> Result<()> {

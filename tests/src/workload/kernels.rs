@@ -37,6 +37,7 @@ kernels! {
     v256_after_div v256_after_div_end,
     v256_cache_miss v256_cache_miss_end,
     v512_sqrt v512_sqrt_end,
+    v512_search v512_search_end,
     v512_multiply v512_multiply_end,
     v128_legacy_add v128_legacy_add_end,
     v256_without_vzeroupper v256_without_vzeroupper_end,
