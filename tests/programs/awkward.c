@@ -245,11 +245,21 @@ static void segment(void) {
     printf("%ld\n", found);
 }
 
+// It resumes a context as .NET does, with the carry flag set in it.
+static void resumes(void) {
+    long carried = 0;
+    for (int i = 0; i < 5; i++)
+        __asm__ volatile("lea -128(%%rsp), %%rsp; mov %%rsp, %%rdx; mov %%ss, %%eax; push %%rax; push %%rdx; stc; pushf; clc;"
+                         "mov %%cs, %%eax; push %%rax; lea 1f(%%rip), %%rax; push %%rax; iretq; ud2;"
+                         "1: adc $0, %0; lea 128(%%rsp), %%rsp" : "+b"(carried) :: "rax", "rdx", "memory");
+    printf("%ld\n", carried);
+}
+
 static void crash(void) { spin(1000), *(volatile long *)seen = 0; }
 
 int main(int total, char **words) {
 #define CASE(name) if (total > 1 && !strcmp(words[1], #name)) name();
-    CASE(threads) CASE(abandon) CASE(storm) CASE(floods) CASE(faults) CASE(waits) CASE(family)
+    CASE(threads) CASE(abandon) CASE(storm) CASE(floods) CASE(resumes) CASE(faults) CASE(waits) CASE(family)
     CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash) CASE(timers) CASE(writes) CASE(timeouts)
     if (total > 2) pause();
     return 3;

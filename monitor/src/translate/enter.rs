@@ -2,16 +2,27 @@
 
 use anyhow::Result;
 use iced_x86::{Code, Instruction};
-use std::io;
+use std::{io, os::unix::fs::FileExt};
 
-use super::{Hit, Next, Observer, block, cpuid, emit::Ip, tracer::Tracer};
+use super::{Hit, Next, Observer, block, cpuid, emit::Ip, space::Space, tracer::Tracer};
 use crate::process::tracee::{Regs, Tracee};
 use crate::{
     image::Mapping,
     isa::{Cpu, Features, Mode, Upper, decoder, upper_effect},
 };
 
+const TRAP_FLAG: u64 = 1 << 8;
 const PR_SET_PTRACER_ANY: u64 = u64::MAX;
+
+/// .NET resumes a saved context with `iretq`. `None` for any other instruction, or if it would do more than that.
+fn after_iretq(space: &Space, instruction: &Instruction, regs: &Regs) -> Option<Regs> {
+    let mut frame = [0_u64; 5];
+    (instruction.code() == Code::Iretq).then_some(())?;
+    space.memory.read_exact_at(bytemuck::cast_slice_mut(&mut frame), regs.rsp).ok()?;
+    let [rip, cs, eflags, rsp, ss] = frame;
+    let is_plain = (cs as u16, ss as u16) == (regs.cs as u16, regs.ss as u16) && eflags & TRAP_FLAG == 0;
+    is_plain.then_some(Regs { rip, eflags, rsp, ..*regs })
+}
 
 impl Tracer {
     pub(super) fn enter(
@@ -30,7 +41,9 @@ impl Tracer {
             .or(space.cache.is_full().then_some("its code is over the limit of 4 million blocks or 500 MB"));
         let obstacle =
             obstacle.or((address >> 63 == 1 && found.is_some()).then_some("it calls the vsyscall page"));
-        if let Some(why) = obstacle.or_else(|| block::obstacle(&found.as_ref()?.0)) {
+        let restored = found.as_ref().and_then(|(instruction, _)| after_iretq(space, instruction, &regs));
+        let own_obstacle = || block::obstacle(&found.as_ref()?.0).filter(|_| restored.is_none());
+        if let Some(why) = obstacle.or_else(own_obstacle) {
             self.release(id, Some(why));
         }
         if self.parts(tracee)?.1.is_released {
@@ -51,6 +64,10 @@ impl Tracer {
         }
         let Some(space) = self.spaces.get_mut(&id) else { return Ok(()) };
         observer.runs(&mapping);
+        if let Some(restored) = restored {
+            space.count_emulated(&instruction, mapping);
+            return self.go_on(tracee, restored, observer);
+        }
         // A program takes a key as proof that the CPU has them, so the call must fail.
         let lacks_keys = |cpu: &Cpu| !cpu.has(Features::listed("pku"));
         if instruction.code() == Code::Syscall

@@ -95,6 +95,7 @@ fn awkward_programs_behave_as_they_do_natively() -> Result<()> {
         "timers",
         "writes",
         "timeouts",
+        "resumes",
     ];
     let commands =
         cases.iter().flat_map(|case| ["dynamic", "static"].map(|program| format!("./{program} {case}")));
