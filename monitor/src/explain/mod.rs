@@ -45,7 +45,7 @@ pub fn explain(
             bail!("this log has an address and no instruction bytes: add --file with the path of {object}")
         }
         (None, None) => bail!(
-            "found no instruction in that text: paste the line with its bytes (valgrind, dmesg's Code:, Go, Julia, the JVM, gdb's `x/i $pc`) or bare hex, or give a core file with --file"
+            "found no instruction in that text: paste the line with its bytes (valgrind without -q, dmesg's Code:, Go, Julia, the JVM, gdb's `x/i $pc`) or bare hex, or give a core file with --file"
         ),
     };
     let mut rest = &bytes[..];
