@@ -129,10 +129,11 @@ impl Shape {
         self.straight_loop_entry.is_some()
     }
 
-    /// Whether such a loop can reach the block `later` only through the block `earlier`.
-    pub fn always_precedes(&self, earlier: &Reading, later: &Reading) -> bool {
-        let turn = |block: &Reading| Some((block.span.end <= self.straight_loop_entry?, block.span.end));
-        turn(earlier) < turn(later)
+    /// What such a loop is sure to run: from its entry to its first branch.
+    pub fn first_work(&self, run: &Range<i32>) -> Option<Work> {
+        let entry = self.straight_loop_entry?;
+        let first = self.blocks(run).find(|block| block.span.contains(&entry))?;
+        Some(self.widest(&(entry..first.span.end)))
     }
 
     /// The part of the run that shares the sample's loop. `other_heads` are loop heads that other

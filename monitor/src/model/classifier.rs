@@ -8,8 +8,8 @@ use crate::isa::{Shape, Width, Work};
 const BATCH: usize = 1024;
 /// A block is glue for wider blocks nearby when it has at most this many times their samples.
 const GLUE_RATIO: usize = 3;
-/// A loop that skips nothing runs its blocks equally often, yet 99% of its samples can land in one.
-const STRAIGHT_LOOP_RATIO: usize = 1000;
+/// A loop that skips nothing runs its blocks equally often, yet nearly all of its samples can land in one.
+const STRAIGHT_LOOP_RATIO: usize = 100;
 /// With this many samples in a block, the batch is evidence enough, and the past is left out.
 const ENOUGH_SAMPLES: usize = 24;
 
@@ -105,15 +105,16 @@ impl Evidence<'_> {
         let own_samples = count(seen, ip, &own.span);
         let wider = Width::VECTORS.into_iter().rev().take_while(|&width| width > own.work.width);
         for width in wider {
-            let (mut samples, mut has_run, mut heavy) = (0, false, false);
-            for block in shape.blocks(&run).filter(|block| block.work.width == width) {
-                let (in_block, precedes) =
-                    (count(seen, ip, &block.span), shape.always_precedes(&block, &own));
-                samples += in_block;
-                has_run |= precedes;
-                heavy |= block.work.heavy && (in_block > 0 || precedes);
+            if let Some(first) = shape.first_work(&run).filter(|first| first.width == width) {
+                return first;
             }
-            if has_run || samples > 0 && samples * ratio >= own_samples {
+            let (mut samples, mut heavy) = (0, false);
+            for block in shape.blocks(&run).filter(|block| block.work.width == width) {
+                let in_block = count(seen, ip, &block.span);
+                samples += in_block;
+                heavy |= block.work.heavy && in_block > 0;
+            }
+            if samples > 0 && samples * ratio >= own_samples {
                 return Work { width, heavy };
             }
         }
@@ -164,16 +165,19 @@ mod tests {
         let wide_first = "62f17d4874040f c4e1f898c0 750d 4883c140 4839f1 7ce9";
         // top: add; cmp; jle out; vpcmpeqb k0,zmm; kortestq; je top
         let wide_last = "4883c240 4839d6 7e1f 62f17d48740417 c4e1f898c0 74e9";
+        // top: cmp; jb elsewhere; vpcmpeqb k0,zmm; jne out; dec; jnz top. The first branch may come back.
+        let wide_between = "4839d6 721f 62f17d48740417 750d ffc9 75ee";
         // The way in, the loop, its wide and scalar places, and whether the scalar block can run alone.
         for (entry, body, wide, scalar, may_skip) in [
             ("9090 9090", wide_first, 12, 14, false),
             ("eb10 6690", wide_first, 12, 14, true),
             ("9090 9090", wide_last, 16, 0, true),
             ("eb0b 6690", wide_last, 16, 0, false),
+            ("9090 9090", wide_between, 12, 14, true),
         ] {
             let code = hex(&format!("{} {entry} {body}", "90".repeat(16)));
             let share = |chance| wide_share(&code, &trace(4, 5000, chance, 20 + wide, 20 + scalar), 499);
-            assert!(share(0.007) > 0.89, "{entry} {body}");
+            assert!(share(0.03) > 0.99, "{entry} {body}");
             assert_eq!(share(0.0), if may_skip { 0.0 } else { 1.0 }, "{entry} {body}");
         }
     }
