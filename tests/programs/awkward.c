@@ -105,7 +105,9 @@ static void floods(void) {
         waitpid(child, &status, 0);
         blocked += status + is_blocked(SIGALRM) + is_blocked(SIGRTMIN) + is_blocked(SIGUSR1);
     }
-    timer_delete(timer), kill(sender, SIGKILL), waitpid(sender, NULL, 0);
+    // No tick of a timer that has ended is left to kill it.
+    timer_delete(timer), signal(SIGRTMIN, SIG_DFL);
+    kill(sender, SIGKILL), waitpid(sender, NULL, 0);
     // Its waits end under signals that it ignores, too.
     int ends[2], polls = epoll_create1(0);
     if (pipe(ends)) return;
@@ -113,7 +115,31 @@ static void floods(void) {
     signal(SIGALRM, SIG_IGN), every(10);
     if (!fork()) usleep(20000), _exit(write(ends[1], "", 1));
     printf("%d blocked, %d slept, ", blocked, usleep(5000));
-    printf("%d ready\n", epoll_wait(polls, &(struct epoll_event){0}, 1, -1));
+    printf("%d ready, ", epoll_wait(polls, &(struct epoll_event){0}, 1, -1));
+    printf("%d timed out\n", epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, 100));
+    every(0), signal(SIGALRM, SIG_DFL);
+}
+
+static void last_tick(int signal) {
+    (void)signal;
+    if (++seen % 30 == 0) every(0), foreign = 1;
+}
+
+static void calls_out(int signal) { seen += kill(getpid(), 0) + signal; }
+
+// A fast timer's handler stops it, and then has no more work. Two handlers that make calls leave time to go on.
+static void ticks(void) {
+    timer_t timer;
+    for (int i = 0; i < 10; i++) {
+        foreign = 0, signal(SIGALRM, last_tick), every(50);
+        while (!foreign) {}
+        signal(SIGALRM, SIG_DFL);
+    }
+    signal(SIGALRM, calls_out), signal(SIGRTMIN, calls_out);
+    timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGRTMIN}, &timer);
+    timer_settime(timer, 0, &(struct itimerspec){{0, 100000}, {0, 100000}}, NULL), every(70);
+    for (int i = 0; i < 10; i++) spin(100000), getppid();
+    timer_delete(timer), every(0);
 }
 
 static void timers(void) {
@@ -259,7 +285,7 @@ static void crash(void) { spin(1000), *(volatile long *)seen = 0; }
 
 int main(int total, char **words) {
 #define CASE(name) if (total > 1 && !strcmp(words[1], #name)) name();
-    CASE(threads) CASE(abandon) CASE(storm) CASE(floods) CASE(resumes) CASE(faults) CASE(waits) CASE(family)
+    CASE(threads) CASE(abandon) CASE(storm) CASE(floods) CASE(ticks) CASE(resumes) CASE(faults) CASE(waits) CASE(family)
     CASE(exec) CASE(generated) CASE(stack) CASE(segment) CASE(crash) CASE(timers) CASE(writes) CASE(timeouts)
     if (total > 2) pause();
     return 3;

@@ -10,7 +10,7 @@ use super::{
 
 const INTERRUPTED: i64 = -libc::EINTR as i64;
 const ERESTARTSYS: i64 = -512;
-const SYSCALL_LENGTH: u64 = 2;
+pub const SYSCALL_LENGTH: u64 = 2;
 /// A wait whose timeout we cannot see starts over for this long. After that the interruption stands, or it might never end.
 const PATIENCE_MS: u32 = 1000;
 /// A socket gives these to one call only. Were we to keep one, the program's next write would get SIGPIPE instead.
@@ -67,7 +67,7 @@ impl Restarts {
                 self.settled = (result < 0 && !self.is_waiting()).then_some((regs.rip, regs.rax));
             }
             _ => {
-                self.since.take_if(|_| !matches!(stop, Stop::Signal(_)));
+                self.since.take_if(|_| !matches!(stop, Stop::Signal(_) | Stop::Paused));
                 *regs = own;
             }
         }

@@ -241,6 +241,13 @@ impl Tracee {
         self.next_syscall_stop()
     }
 
+    /// From a call's entry to its exit, with nothing done. The caller sets its registers afterwards.
+    pub fn skip_call(self, regs: &Regs) -> io::Result<()> {
+        // A seccomp filter may punish the usual -1.
+        self.set_regs(&Regs { orig_rax: libc::SYS_gettid as u64, ..*regs })?;
+        self.next_syscall_stop()
+    }
+
     /// Makes it run a system call, with the `syscall` instruction at `at`. The caller sets its registers afterwards.
     pub fn call(self, at: u64, number: i64, arguments: &[u64]) -> io::Result<u64> {
         let [rdi, rsi, rdx, r10, r8, r9] =

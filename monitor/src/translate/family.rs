@@ -78,7 +78,7 @@ impl Tracer {
             pid: has(libc::CLONE_THREAD).then_some(thread.pid),
             ip,
             is_released: space.is_released,
-            mask: thread.signals.muted.map(|(own, _)| own),
+            mask: thread.signals.muted.map(|muted| muted.own_mask),
         };
         // The space must outlive its parent's exit.
         space.threads += usize::from(origin.space.is_some());

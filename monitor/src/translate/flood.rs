@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::process::tracee::SignalInfo;
 
 /// So many from one source, with no time to run between them, are a flood and not a queue.
-const REPEATS: u32 = 4;
+const REPEATS: u32 = 8;
 /// The time that the thread gets between rounds of deliveries, in stops. A delivery takes five to ten.
 const SLICE_STOPS: u32 = 20;
 /// A thread that is back within this many stops has had no time to run.
@@ -17,8 +17,8 @@ const BRIEF_STOPS: u32 = 4;
 const CHEAPEST_STOP: Duration = Duration::from_micros(10);
 const SHORTEST_SLICE: Duration = Duration::from_millis(1);
 const LONGEST_SLICE: Duration = Duration::from_millis(50);
-/// A fault while its signal is blocked takes the handler away, and the last two act when they are sent.
-const NEVER_BLOCKED: [i32; 8] = [
+/// A fault while its signal is blocked takes the handler away, and those of job control act when they are sent.
+const NEVER_BLOCKED: [i32; 11] = [
     libc::SIGSEGV,
     libc::SIGBUS,
     libc::SIGILL,
@@ -26,6 +26,9 @@ const NEVER_BLOCKED: [i32; 8] = [
     libc::SIGTRAP,
     libc::SIGSYS,
     libc::SIGSTOP,
+    libc::SIGTSTP,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
     libc::SIGCONT,
 ];
 
@@ -95,24 +98,38 @@ impl Flood {
         self.handled = self.stopped;
     }
 
+    /// A mask of the signals that have come at least this often.
+    fn signals(&self, least: u32) -> u64 {
+        let sources = self.repeats.iter().filter(|(_, count)| **count >= least);
+        sources.fold(0, |mask, ((number, _), _)| mask | mask_of(*number))
+    }
+
+    /// Whether a thread with this mask is in the handler of a signal that floods, or is about to.
+    pub fn is_handled_under(&self, mask: u64) -> bool {
+        mask & self.signals(0) != 0
+    }
+
+    /// Each source must show again that it floods, and is delivered until then.
+    pub fn forget(&mut self) {
+        self.repeats.clear();
+    }
+
     /// Gives a mute if this signal must wait.
     pub fn on_signal(&mut self, info: &SignalInfo, pid: u32) -> Option<Mute> {
         if self.stopped - self.resumed > BRIEF_STOPS * self.stop_cost {
-            self.repeats.clear();
+            self.repeats.retain(|_, count| {
+                *count /= 2;
+                *count > 0
+            });
         }
         let until = self.handled + (SLICE_STOPS * self.stop_cost).clamp(SHORTEST_SLICE, LONGEST_SLICE);
         if until <= self.stopped {
             self.served = 0;
         }
         let repeats = is_unbidden(info, pid).then(|| self.repeats.entry((info.number, info.source())))?;
-        let floods = *repeats.and_modify(|count| *count = count.saturating_add(1)).or_default() >= REPEATS;
-        (floods && self.served & mask_of(info.number) != 0).then(|| {
-            let flooding = self.repeats.iter().filter(|(_, count)| **count >= REPEATS);
-            Mute {
-                signals: self.served & flooding.fold(0, |mask, ((number, _), _)| mask | mask_of(*number)),
-                until,
-            }
-        })
+        let floods = *repeats.and_modify(|count| *count = REPEATS.min(*count + 1)).or_default() >= REPEATS;
+        (floods && self.served & mask_of(info.number) != 0)
+            .then(|| Mute { signals: self.served & self.signals(REPEATS), until })
     }
 }
 
@@ -152,7 +169,7 @@ mod tests {
         assert_eq!(count(&[tick], 60)[count(&[tick], 40).len()..], [1 << 13; 10]);
         // Each of two gets its turn.
         let both = [tick, (34, libc::SI_TIMER, 1)];
-        assert_eq!(count(&both, 70)[count(&both, 40).len()..], [1 << 13 | 1 << 33; 10]);
+        assert_eq!(count(&both, 90)[count(&both, 60).len()..], [1 << 13 | 1 << 33; 10]);
         assert_eq!(mutes(4 * STOP, std::iter::repeat_n(tick, 24)), [0; 0]);
     }
 

@@ -12,12 +12,20 @@ use super::{
     tracer::Tracer,
 };
 use crate::process::{
-    restarts::Restarts,
+    restarts::{Restarts, SYSCALL_LENGTH},
     tracee::{Regs, Tracee},
 };
 
 const TRAP_TRACE: i32 = 2;
 const MAX_NESTING: usize = 64;
+
+#[derive(Clone, Copy)]
+pub struct Muted {
+    pub own_mask: u64,
+    until: Instant,
+    /// The program's instruction and stack pointers when it began.
+    place: (u64, u64),
+}
 
 pub struct Signals {
     /// Until the next stop shows whether a handler took it: the signal, the registers in the copy, and the program's own.
@@ -29,8 +37,7 @@ pub struct Signals {
     pub interrupted: Vec<u32>,
     pub restarts: Restarts,
     pub flood: Flood,
-    /// The thread's own mask, and when it is due back.
-    pub muted: Option<(u64, Instant)>,
+    pub muted: Option<Muted>,
     /// We have asked it to pause, which may find it in a system call by then.
     pub is_pausing: bool,
 }
@@ -59,23 +66,23 @@ impl Signals {
         self.saved_mask.take().map_or(Ok(()), |mask| tracee.swap_signal_mask(mask).map(drop))
     }
 
-    fn mute(&mut self, tracee: Tracee, Mute { signals, until }: Mute) -> io::Result<()> {
-        let own = tracee.swap_signal_mask(u64::MAX)?;
-        self.muted = Some((own, until));
-        tracee.swap_signal_mask(own | signals).map(drop)
+    fn mute(&mut self, tracee: Tracee, Mute { signals, until }: Mute, own: &Regs) -> io::Result<()> {
+        let own_mask = tracee.swap_signal_mask(u64::MAX)?;
+        self.muted = Some(Muted { own_mask, until, place: (own.rip, own.rsp) });
+        tracee.swap_signal_mask(own_mask | signals).map(drop)
     }
 
     pub fn unmute(&mut self, tracee: Tracee) -> io::Result<()> {
         match (self.muted.take(), &mut self.saved_mask) {
-            (Some((own, _)), Some(saved)) => *saved = own,
-            (Some((own, _)), None) => drop(tracee.swap_signal_mask(own)?),
+            (Some(muted), Some(saved)) => *saved = muted.own_mask,
+            (Some(muted), None) => drop(tracee.swap_signal_mask(muted.own_mask)?),
             (None, _) => {}
         }
         Ok(())
     }
 
     pub fn is_mute_over(&self) -> bool {
-        self.muted.is_some_and(|(_, until)| until <= Instant::now())
+        self.muted.is_some_and(|muted| muted.until <= Instant::now())
     }
 
     pub fn finish_delivery(
@@ -108,6 +115,36 @@ impl Signals {
 }
 
 impl Tracer {
+    /// At the entry of a call that has ended a mute. The source may have been stopped, and the call may take the
+    /// handler away, so what was held comes first. If the flood goes on right there, its source is live.
+    pub(super) fn on_muted_call(
+        &mut self,
+        tracee: Tracee,
+        regs: Regs,
+        muted: Muted,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let (thread, space) = self.parts(tracee)?;
+        if regs.orig_rax == libc::SYS_rt_sigreturn as u64 {
+            // Its frame leads into the copy, so it can be let go only afterwards.
+            space.is_released.then(|| tracee.interrupt()).transpose()?;
+            thread.signals.flood.on_resume(Instant::now());
+            return Ok(tracee.resume(0)?);
+        }
+        let before = space
+            .position(Regs { rip: regs.rip - SYSCALL_LENGTH, rax: regs.orig_rax, ..regs }, thread.area)?;
+        // Two handlers that each waited for the other's signal would never end.
+        let is_in_handler = thread.signals.flood.is_handled_under(muted.own_mask);
+        if is_in_handler || muted.place == (before.regs.rip, before.regs.rsp) {
+            return self.on_syscall_stop(tracee, regs, observer);
+        }
+        tracee.skip_call(&regs)?;
+        thread.signals.flood.forget();
+        space.leave(&before);
+        thread.call = None;
+        self.go_on(tracee, before.regs, observer)
+    }
+
     /// Stops each thread whose mute is over. Gives when the next one ends.
     pub(super) fn end_mutes(&mut self) -> Option<Instant> {
         while let Some(&(until, tid)) = self.mutes.first() {
@@ -157,7 +194,7 @@ impl Tracer {
         let is_in_call = position.point.is_after_syscall;
         let may_wait = !space.is_released && (!is_in_call || signals.ignored & mask_of(signal) != 0);
         if let Some(mute) = signals.flood.on_signal(&info, thread.pid).filter(|_| may_wait) {
-            signals.mute(tracee, mute)?;
+            signals.mute(tracee, mute, &position.regs)?;
             if is_in_call {
                 signals.restarts.on_signal(tracee, &mut regs, false);
             }

@@ -235,7 +235,8 @@ impl Tracer {
             thread.area,
             &mut thread.call,
         )?;
-        if stop == Stop::Paused && std::mem::take(&mut thread.signals.is_pausing) && may_restart {
+        let is_our_pause = stop == Stop::Paused && std::mem::take(&mut thread.signals.is_pausing);
+        if is_our_pause && may_restart && !thread.signals.restarts.is_waiting() {
             thread.signals.restarts.on_signal(tracee, &mut regs, false);
         }
         let is_asking = regs.rip == space.address(space.cache.routine.stopped) && regs.rax == 0;
@@ -246,6 +247,7 @@ impl Tracer {
             Stop::Syscall => space.is_in_routine(regs.rip) || is_clone(regs.orig_rax),
             _ => stop == Stop::Signal(libc::SIGSTOP) && is_asking,
         };
+        let muted = thread.signals.muted;
         if !stays_muted {
             thread.signals.unmute(tracee)?;
         }
@@ -279,7 +281,12 @@ impl Tracer {
                 .unblock(tracee)
                 .map_err(Into::into)
                 .and_then(|()| self.on_signal(tracee, regs, signal, observer)),
-            Stop::Syscall => self.on_syscall_stop(tracee, regs, observer),
+            // It is on its way to ask, and must not be let go with that request queued.
+            Stop::Syscall if space.is_in_routine(regs.rip) => Ok(tracee.resume_to_syscall(0)?),
+            Stop::Syscall => match muted.filter(|_| !is_clone(regs.orig_rax)) {
+                Some(muted) => self.on_muted_call(tracee, regs, muted, observer),
+                None => self.on_syscall_stop(tracee, regs, observer),
+            },
             Stop::Cloned => {
                 self.on_clone(tracee, &regs, observer)?;
                 self.parts(tracee)?.0.signals.unmute(tracee)?;

@@ -96,6 +96,7 @@ fn awkward_programs_behave_as_they_do_natively() -> Result<()> {
         "writes",
         "timeouts",
         "resumes",
+        "ticks",
     ];
     let commands =
         cases.iter().flat_map(|case| ["dynamic", "static"].map(|program| format!("./{program} {case}")));
