@@ -32,6 +32,7 @@ pub fn trap_on(instruction: &Instruction) -> Option<Trap> {
         || instruction.op0_register().is_segment_register()
         || instruction.is_jmp_far_indirect()
         || instruction.is_call_far_indirect()
+        || instruction.flow_control() == FlowControl::Return && instruction.mnemonic() != Mnemonic::Ret
         || matches!(instruction.mnemonic(), Popf | Popfq | Pushf | Pushfq | Syscall | Sysenter)
         || matches!(instruction.flow_control(), FlowControl::Interrupt | FlowControl::Exception | FlowControl::XbeginXabortXend)
         // Older kernels take `xchg rax, r8` for a no-op.

@@ -179,7 +179,8 @@ impl<'a> Code<'a> {
         let (all, _) = self.listing(address)?;
         let (inside, has_frame) = (all[0].ip()..all.last()?.next_ip(), all.iter().any(moves_stack));
         let way_out = |(index, &instruction): (usize, &Instruction)| match instruction.flow_control() {
-            FlowControl::Return => Some(WayOut::Returns(instruction)),
+            // `iretq` and a far return go elsewhere, as `longjmp` does.
+            _ if instruction.mnemonic() == Mnemonic::Ret => Some(WayOut::Returns(instruction)),
             FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() => {
                 Some(WayOut::Imports(instruction, instruction.ip_rel_memory_address()))
             }
