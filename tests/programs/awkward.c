@@ -82,6 +82,13 @@ static void storm(void) {
     printf("%ld, elsewhere %d\n", total, strays > 1);
 }
 
+static timer_t two_fast_timers(void) {
+    timer_t timer;
+    timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGRTMIN}, &timer);
+    timer_settime(timer, 0, &(struct itimerspec){{0, 100000}, {0, 100000}}, NULL), every(70);
+    return timer;
+}
+
 static int is_blocked(int signal) {
     sigset_t mask;
     sigprocmask(SIG_BLOCK, NULL, &mask);
@@ -91,12 +98,10 @@ static int is_blocked(int signal) {
 // It gets its work done under two fast timers and another process's signals, and sees only its own mask.
 static void floods(void) {
     int blocked = 0, status;
-    timer_t timer;
     on(SIGALRM, count, SA_RESTART), on(SIGRTMIN, count, SA_RESTART), on(SIGUSR1, count, SA_RESTART);
     pid_t sender = fork();
     while (!sender) kill(getppid(), SIGUSR1), usleep(50);
-    timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGRTMIN}, &timer);
-    timer_settime(timer, 0, &(struct itimerspec){{0, 100000}, {0, 100000}}, NULL), every(70);
+    timer_t timer = two_fast_timers();
     for (int i = 0; i < 10; i++) {
         for (long enough = seen + 10; seen < enough;) {}
         spin(1000000);
@@ -129,15 +134,13 @@ static void calls_out(int signal) { seen += kill(getpid(), 0) + signal; }
 
 // A fast timer's handler stops it, and then has no more work. Two handlers that make calls leave time to go on.
 static void ticks(void) {
-    timer_t timer;
     for (int i = 0; i < 10; i++) {
         foreign = 0, signal(SIGALRM, last_tick), every(50);
         while (!foreign) {}
         signal(SIGALRM, SIG_DFL);
     }
     signal(SIGALRM, calls_out), signal(SIGRTMIN, calls_out);
-    timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGRTMIN}, &timer);
-    timer_settime(timer, 0, &(struct itimerspec){{0, 100000}, {0, 100000}}, NULL), every(70);
+    timer_t timer = two_fast_timers();
     for (int i = 0; i < 10; i++) spin(100000), getppid();
     timer_delete(timer), every(0);
 }

@@ -82,7 +82,6 @@ impl Shape {
         let mut shape = Self {
             run: offset(head.ip())..offset(last.next_ip()),
             loop_head: backward_target(last).map(offset),
-            straight_loop_entry: straight_loop_entry(window, run).map(offset),
             ends_unknown: decoded.ends_unknown,
             ..Self::default()
         };
@@ -111,6 +110,10 @@ impl Shape {
                 holds_vectors = false;
             }
         }
+        // It takes a second decoding, and matters only where there is a width to lend.
+        if shape.vectors != [0; 4] {
+            shape.straight_loop_entry = straight_loop_entry(window, run).map(offset);
+        }
         shape
     }
 
@@ -124,7 +127,7 @@ impl Shape {
         self.loop_head
     }
 
-    /// Whether each full round of the sample's loop runs all of its blocks.
+    /// Whether the sample's loop has vectors in sight, and each of its full rounds runs all of its blocks.
     pub fn is_in_straight_loop(&self) -> bool {
         self.straight_loop_entry.is_some()
     }

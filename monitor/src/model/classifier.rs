@@ -92,8 +92,9 @@ impl Evidence<'_> {
         if own.work.width == Width::Unknown || shape.widest(&run).width <= own.work.width {
             return own.work;
         }
-        let ratio = if shape.is_in_straight_loop() { STRAIGHT_LOOP_RATIO } else { GLUE_RATIO };
-        let seen = if ratio == GLUE_RATIO && count(&self.batch, ip, &own.span) >= ENOUGH_SAMPLES {
+        let (is_straight, first_work) = (shape.is_in_straight_loop(), shape.first_work(&run));
+        let ratio = if is_straight { STRAIGHT_LOOP_RATIO } else { GLUE_RATIO };
+        let seen = if !is_straight && count(&self.batch, ip, &own.span) >= ENOUGH_SAMPLES {
             &self.batch
         } else {
             if self.sorted_history.is_empty() {
@@ -105,7 +106,7 @@ impl Evidence<'_> {
         let own_samples = count(seen, ip, &own.span);
         let wider = Width::VECTORS.into_iter().rev().take_while(|&width| width > own.work.width);
         for width in wider {
-            if let Some(first) = shape.first_work(&run).filter(|first| first.width == width) {
+            if let Some(first) = first_work.filter(|first| first.width == width) {
                 return first;
             }
             let (mut samples, mut heavy) = (0, false);

@@ -16,8 +16,10 @@ const PR_SET_PTRACER_ANY: u64 = u64::MAX;
 
 /// .NET resumes a saved context with `iretq`. `None` for any other instruction, or if it would do more than that.
 fn after_iretq(space: &Space, instruction: &Instruction, regs: &Regs) -> Option<Regs> {
+    if instruction.code() != Code::Iretq {
+        return None;
+    }
     let mut frame = [0_u64; 5];
-    (instruction.code() == Code::Iretq).then_some(())?;
     space.memory.read_exact_at(bytemuck::cast_slice_mut(&mut frame), regs.rsp).ok()?;
     let [rip, cs, eflags, rsp, ss] = frame;
     let is_plain = (cs as u16, ss as u16) == (regs.cs as u16, regs.ss as u16) && eflags & TRAP_FLAG == 0;

@@ -72,13 +72,9 @@ impl Signals {
         tracee.swap_signal_mask(own_mask | signals).map(drop)
     }
 
+    /// A mute never overlaps a [`block`](Self::block): any signal ends it first, and it begins only after `unblock`.
     pub fn unmute(&mut self, tracee: Tracee) -> io::Result<()> {
-        match (self.muted.take(), &mut self.saved_mask) {
-            (Some(muted), Some(saved)) => *saved = muted.own_mask,
-            (Some(muted), None) => drop(tracee.swap_signal_mask(muted.own_mask)?),
-            (None, _) => {}
-        }
-        Ok(())
+        self.muted.take().map_or(Ok(()), |muted| tracee.swap_signal_mask(muted.own_mask).map(drop))
     }
 
     pub fn is_mute_over(&self) -> bool {

@@ -87,7 +87,7 @@ impl Space {
 
     /// A `syscall` instruction that is ours to use.
     pub fn syscall_at(&self) -> u64 {
-        self.address(self.cache.routine.stopped - 2)
+        self.address(self.cache.routine.stopped) - crate::process::restarts::SYSCALL_LENGTH
     }
 
     pub fn position(&mut self, mut regs: Regs, area: usize) -> io::Result<Position> {

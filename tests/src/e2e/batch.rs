@@ -62,7 +62,7 @@ fn text_is_the_default_on_a_pipe_and_ends_quietly() -> Result<()> {
         .text()?;
         ensure!(
             text.contains(expected)
-                && text.contains("status 0\n")
+                && text.ends_with("status 0\n")
                 && !text.contains(['\x1b'])
                 && !text.contains("simdtop:"),
             "{text}"
